@@ -25,7 +25,7 @@ bench: build
 # Works offline with any Python that has torch, Triton, pytest, ninja and pybind11.
 RESULTS ?= build/gpu-results
 gpu:
-	.ci/gpu $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) $(RESULTS)
+	.ci/gpu $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) $(RESULTS) $(STAGES)
 
 release: build
 	.ci/release $(abspath $(BIN)/python)

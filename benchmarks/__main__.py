@@ -4,10 +4,9 @@ import argparse
 import os
 import sys
 import time
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
-from multiprocessing import get_context
 from pathlib import Path
 
 import torch
@@ -18,6 +17,10 @@ from benchmarks.lengths import read_corpus
 from benchmarks.measure import machine_rates, warm_up
 from benchmarks.runner import Row, Settings, run_named_case
 from fastrnn._backend import obstacle
+from fastrnn._worker import Worker, WorkerError
+
+# The longest wait for a row, beyond the time that it is given. After that it counts as hung.
+ROW_SECONDS = {"cpu": 900, "cuda": 45}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -47,14 +50,6 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def worker_for(device: torch.device, threads: int) -> Executor:
-    """On CPU a fresh process, since the heap that one group leaves changes the next one's times."""
-    if device.type == "cuda":
-        return ThreadPoolExecutor(1)
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # The ONNX exporter is talkative.
-    return ProcessPoolExecutor(1, get_context("spawn"), warm_up, (threads,))
-
-
 def main(argv: list[str] | None = None) -> int:
     started, parser = time.monotonic(), make_parser()
     options = parser.parse_args(argv)
@@ -65,8 +60,10 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"the benchmarks need the native build: {reason}")
     if options.threads < 1:
         parser.error("--threads must be at least 1")
-    if not options.json.parent.is_dir() or options.json.is_dir():
-        parser.error(f"--json {options.json}: not a file in an existing folder")
+    try:
+        report.check_replaceable(options.json)
+    except ValueError as error:
+        parser.error(f"--json {options.json}: {error}")
     try:
         corpus = read_corpus(options.corpus) if options.corpus else None
     except (OSError, EOFError, ValueError) as error:
@@ -94,31 +91,41 @@ def main(argv: list[str] | None = None) -> int:
     scaling = options.scaling and device.type == "cpu"
     settings = Settings(device, dtype, rates, seconds, options.compiled, scaling)
     rows: list[Row] = []
+    notes: dict[str, None] = {}  # In order, and each once.
     failures = 0
-    for _, group in groupby(cases, key=lambda case: case.group):
-        # The last reading of the machine's rates may have met a busy moment.
-        if rows and not options.quick and not hurried:
-            known = dict(rates)
-            rates |= {k: max(v, rates[k]) for k, v in machine_rates(device, dtype).items()}
-            rows = [replace(r, share=r.share * known[r.bound] / rates[r.bound]) for r in rows]
-            machine = report.describe_machine(device, dtype, rates)
-        with worker_for(device, options.threads) as worker:
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # The ONNX exporter is talkative.
+    patience = (ROW_SECONDS[device.type] + 2 * seconds) * (10 if options.compiled else 1)
+    with Worker(patience, partial(warm_up, options.threads)) as worker:
+        for _, group in groupby(cases, key=lambda case: case.group):
+            if device.type == "cpu":
+                worker.stop()  # The heap that one group leaves changes the next one's times.
+            # The last reading of the machine's rates may have met a busy moment.
+            if rows and not options.quick and not hurried:
+                known = dict(rates)
+                rates |= {k: max(v, rates[k]) for k, v in machine_rates(device, dtype).items()}
+                rows = [replace(r, share=r.share * known[r.bound] / rates[r.bound]) for r in rows]
+                machine = report.describe_machine(device, dtype, rates)
             for case in group:
+                title = f"{case.group}: {case.name}"
                 if time.monotonic() - started > options.time_limit:
-                    print(f"{case.group}: {case.name}: out of time")
+                    notes[f"{title}: out of time"] = None
                     continue
-                print(f"{case.group}: {case.name}", flush=True)
+                print(title, flush=True)
                 job = (selection, case.group, case.name, settings)
                 try:
-                    found = worker.submit(run_named_case, *job).result()
-                except Exception as error:  # Triton or a driver can fail in any way.
+                    for found in worker.stream(run_named_case, *job):
+                        if isinstance(found, str):
+                            notes[f"{case.group}: {found}"] = None
+                            continue
+                        rows.append(found)
+                        print(report.format_row(found), flush=True)
+                        report.write_json(options.json, machine, rows, [*notes])
+                except WorkerError as error:
                     failures += 1
-                    print(f"   FAILED: {error}")
-                    continue
-                rows += found
-                print(*map(report.format_row, found), sep="\n")
-                report.write_json(options.json, machine, rows)
-    print(f"\n{report.format_summary(rows)}\n\nWrote {options.json}")
+                    print(f"   FAILED: {error}", flush=True)
+                    notes[f"{title}: FAILED: {str(error).splitlines()[0]}"] = None
+    report.write_json(options.json, machine, rows, [*notes])
+    print("", *notes, "", report.format_summary(rows), f"\nWrote {options.json}", sep="\n")
     return 1 if failures else 0
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from fastrnn._backend import cpu_extension
-from fastrnn._verify import tensors_in
+from fastrnn._verify import fp32_precision, tensors_in
 
 Job = Callable[[], object]
 
@@ -54,10 +54,9 @@ def race(
     The jobs in `apart` have threads of their own. Idle threads spin for a while, so after a change
     of pool the next job first runs untimed.
     """
+    for job in jobs.values():
+        _clock(job, 1, device)  # A first call may compile or plan.
     guesses = {name: _clock(job, 1, device) for name, job in jobs.items()}
-    for name, job in jobs.items():
-        if guesses[name] < SLOW_SECONDS:
-            guesses[name] = _clock(job, 1, device)
     calls = {name: max(1, int(0.01 / guess)) for name, guess in guesses.items()}
     fewest = FEWEST_ROUNDS if min(guesses.values()) < SLOW_SECONDS else FEWEST_SLOW_ROUNDS
     samples: dict[str, list[float]] = {name: [] for name in jobs}
@@ -148,8 +147,16 @@ def machine_rates(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
         products["oneDNN"] = lambda: linear(wide, wide, None, "none", [], "")
         if dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
             products["oneDNN bfloat16"] = lambda: linear(square, square, None, "none", [], "")
-    fastest = min(timing.fastest for timing in race(products, device, 1.5).values())
+
+    def matrix_rate(precision: str) -> float:
+        with fp32_precision(torch.backends.cuda.matmul, precision):
+            timings = race(products, device, 1.5 if device.type == "cpu" else 0.2)
+        return 2 * size**3 / min(timing.fastest for timing in timings.values())
+
+    rates = {"matrix": matrix_rate("ieee")}
+    if device.type == "cuda" and dtype == torch.float32:
+        rates["TF32"] = matrix_rate("tf32")
     source = torch.zeros(1 << 28, dtype=torch.uint8, device=device)
     target = source.clone()
     copy = race({"copy": lambda: target.copy_(source)}, device, 0.3)["copy"].fastest
-    return {"matrix": 2 * size**3 / fastest, "copy": 2 * len(source) / copy}
+    return rates | {"copy": 2 * len(source) / copy}

@@ -1,4 +1,4 @@
-"""LSTM peers from outside torch. Each joins the race where it is installed and can run."""
+"""LSTM peers from outside torch. Each joins the race, or says why it is left out."""
 
 import io
 import warnings
@@ -29,10 +29,12 @@ class _Exported(nn.Module):
 
 def onnx_runtime(
     stock: nn.LSTM, x: Tensor, state: Any = None, lengths: Tensor | None = None
-) -> dict[str, Contender]:
+) -> dict[str, Contender | str]:
     """For inference in float32 on CPU. Ragged rows reach it sorted, with their lengths."""
-    if not (find_spec("onnxruntime") and x.is_cpu and x.dtype == torch.float32):
+    if not (x.is_cpu and x.dtype == torch.float32):
         return {}
+    if not find_spec("onnxruntime"):
+        return {"ONNX Runtime": "it is not installed (the `peers` extra has it, up to Python 3.14)"}
     order = torch.arange(x.shape[1]) if lengths is None else lengths.argsort(descending=True)
     rest = state or () if lengths is None else (lengths[order],)
 
@@ -61,10 +63,12 @@ def onnx_runtime(
     return {"ONNX Runtime": way}
 
 
-def flashrnn(stock: nn.LSTM, x: Tensor) -> dict[str, Contender]:
+def flashrnn(stock: nn.LSTM, x: Tensor) -> dict[str, Contender | str]:
     """For dense batches in one direction, from a zero state. It compiles for each shape."""
-    if not find_spec("flashrnn") or stock.bidirectional:
+    if stock.bidirectional:
         return {}
+    if not find_spec("flashrnn"):
+        return {"FlashRNN": "it is not installed"}
     recur, hidden = import_module("flashrnn").flashrnn, stock.hidden_size
 
     def call(x: Tensor, _: None) -> Tensor:
@@ -80,6 +84,5 @@ def flashrnn(stock: nn.LSTM, x: Tensor) -> dict[str, Contender]:
     try:
         call(x, None)
     except Exception as error:  # It refuses many sizes, in many ways.
-        print(f"   FlashRNN is left out: {error!r:.100}")
-        return {}
+        return {"FlashRNN": f"{error!r:.100}"}
     return {"FlashRNN": way}

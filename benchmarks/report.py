@@ -1,10 +1,12 @@
 """The table and the JSON file."""
 
 import json
+import os
 import platform
 import re
 import statistics
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -42,7 +44,7 @@ def describe_machine(
         "dtype": str(dtype).removeprefix("torch."),
         "torch": torch.__version__,
         "fastrnn": version("fastrnn"),
-        "matrix GFLOP/s": round(rates["matrix"] / 1e9),
+        **{f"{k} GFLOP/s": round(rate / 1e9) for k, rate in rates.items() if k != "copy"},
         "copy GB/s": round(rates["copy"] / 1e9),
     }
 
@@ -86,8 +88,20 @@ def format_summary(rows: list[Row]) -> str:
     return "\n".join(lines)
 
 
-def write_json(path: Path, machine: dict[str, Any], rows: list[Row]) -> None:
-    """With a line for each row, and four significant digits."""
+def check_replaceable(path: Path) -> None:
+    """Raise ValueError unless `path` is new, or holds results that `write_json` wrote."""
+    if not path.parent.is_dir():
+        raise ValueError("not in an existing folder")
+    if not os.path.lexists(path):
+        return
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if path.is_file() and "fastrnn" in json.loads(path.read_bytes())["machine"]:
+            return
+    raise ValueError("it exists and does not hold fastrnn's results; remove it or choose another")
+
+
+def write_json(path: Path, machine: dict[str, Any], rows: list[Row], notes: list[str]) -> None:
+    """With a line for each row, and four significant digits. `notes` say what is missing."""
 
     def text(value: Any) -> str:
         exact = json.dumps(value)
@@ -95,4 +109,5 @@ def write_json(path: Path, machine: dict[str, Any], rows: list[Row]) -> None:
 
     lines = ",\n".join(text(asdict(row)) for row in rows)
     head = f'"machine": {text(machine)},\n"summary": {text(summarise(rows))}'
-    path.write_text(f'{{{head},\n"rows": [\n{lines}\n]}}\n')
+    missing = json.dumps(notes, indent=0)
+    path.write_text(f'{{{head},\n"missing": {missing},\n"rows": [\n{lines}\n]}}\n')

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from benchmarks.cases import Case, Contender, Problem, Selection
 from benchmarks.measure import Job, Timing, peak_memory, race, replayed, thread_gain
 from fastrnn import Ragged
-from fastrnn._verify import TOLERANCE, relative_error, results_and_gradients, tensors_in
+from fastrnn._verify import TOLERANCE, fp32_precision, relative_error, results_and_gradients, tensors_in
 
 MODES = ("inference", "training")
 OURS, COMPILED = "fastrnn", ", compiled"
@@ -72,7 +72,7 @@ def check_agreement(problem: Problem, dtype: torch.dtype) -> None:
     tf32 = tensors_in(problem.inputs)[0].is_cuda and dtype == torch.float32
     limit = 2 * TOLERANCE[torch.float16 if tf32 else dtype]
     ours = answers(problem.ours)
-    for name, peer in problem.peers.items():
+    for name, peer in problem.racing.items():
         for what, theirs in (answers(peer) if peer.exact else {}).items():
             if (error := relative_error(ours[what], theirs)) > limit:
                 raise AssertionError(f"{what} differs from {name}'s by {error:.1e}")
@@ -110,14 +110,14 @@ def _compiled(way: Contender) -> Contender:
 def _measure(
     case: Case, problem: Problem, settings: Settings, mode: str, work: float, graphs: bool
 ) -> Row:
-    ways = {OURS: problem.ours} | problem.peers
+    ways = {OURS: problem.ours} | problem.racing
     apart = {name for name, way in ways.items() if way.outside_torch}
     jobs = {
         name: job_for(way, problem, mode)
         for name, way in ways.items()
         if mode == "inference" or name not in apart
     }
-    stock = [name for name in problem.peers if name not in apart]
+    stock = [name for name in problem.racing if name not in apart]
 
     def fastest(names: list[str]) -> str:
         return min(names, key=lambda name: timings[name].seconds)
@@ -140,6 +140,7 @@ def _measure(
     seconds = {name: timing.seconds for name, timing in timings.items()}
     ours, peer = seconds[OURS], fastest([name for name in jobs if not name.startswith(OURS)])
     scales = settings.scaling and ours > THREADED_SECONDS
+    bound = "TF32" if problem.tf32 and "TF32" in settings.rates else problem.bound
     return Row(
         group=case.group,
         case=case.name,
@@ -148,8 +149,8 @@ def _measure(
         ratio=seconds[peer] / ours,
         timings=timings,
         peak_bytes=[peak_memory(jobs[name], settings.device) for name in (OURS, fastest(stock))],
-        bound=problem.bound,
-        share=work / timings[OURS].fastest / settings.rates[problem.bound],
+        bound=bound,
+        share=work / timings[OURS].fastest / settings.rates[bound],
         microseconds_a_step=1e6 * ours / problem.steps if problem.steps else None,
         compiled_ratio=seconds[chosen + COMPILED] / seconds[OURS + COMPILED] if compiles else None,
         thread_gain=thread_gain(jobs[OURS], settings.seconds / 2) if scales else None,
@@ -157,17 +158,25 @@ def _measure(
     )
 
 
-def run_named_case(selection: Selection, group: str, name: str, settings: Settings) -> list[Row]:
+def run_named_case(
+    selection: Selection, group: str, name: str, settings: Settings
+) -> Iterator[Row | str]:
     """`run_case` for another process, to which a case's functions cannot be sent."""
     case = next(case for case in selection.cases() if (case.group, case.name) == (group, name))
-    return list(run_case(case, settings))
+    return run_case(case, settings)
 
 
-def run_case(case: Case, settings: Settings) -> Iterator[Row]:
+def run_case(case: Case, settings: Settings) -> Iterator[Row | str]:
+    """A note on each peer that is left out, then the eager rows, then those under graph replay."""
     torch.manual_seed(0)
     problem = case.build(settings.device, settings.dtype)
-    if problem.drifts and settings.dtype != torch.float32:
-        check_agreement(case.build(settings.device, torch.float32), torch.float32)
+    for name, peer in problem.peers.items():
+        if isinstance(peer, str):
+            yield f"{name} is left out: {peer}"
+    if problem.drifts:
+        wide = problem if settings.dtype == torch.float32 else case.build(settings.device, torch.float32)
+        with fp32_precision(torch.backends.cudnn.rnn, "ieee"):
+            check_agreement(wide, torch.float32)
     else:
         check_agreement(problem, settings.dtype)
     for graphs in (False, True) if problem.steps and settings.device.type == "cuda" else (False,):

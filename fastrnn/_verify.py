@@ -1,6 +1,7 @@
 """Compares a call's results and gradients with those of the float64 reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +15,16 @@ TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, tor
 
 # A tensor of nearly cancelled sums still carries the rounding error of its terms.
 _SMALLEST_SCALE = 0.1
+
+
+@contextmanager
+def fp32_precision(switch: Any, value: str) -> Iterator[None]:
+    """Set one of torch's switches, such as `torch.backends.cudnn.rnn`, within this context."""
+    before, switch.fp32_precision = switch.fp32_precision, value
+    try:
+        yield
+    finally:
+        switch.fp32_precision = before
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

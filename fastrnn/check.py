@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -13,10 +13,13 @@ import torch
 
 import fastrnn
 from fastrnn import Beam, Ragged, _backend
-from fastrnn._verify import TOLERANCE, verify
+from fastrnn._verify import TOLERANCE, fp32_precision, verify
+from fastrnn._worker import Worker, WorkerError
 from fastrnn.models.nmt.stepping import Weights, stepper
 
 _BATCH, _STEPS = 11, 9
+# Time enough for Triton to compile a sample, and for a stalled kernel to give up by itself.
+SAMPLE_SECONDS = 90
 
 
 class Sample(NamedTuple):
@@ -55,35 +58,48 @@ def check_device(device: torch.device) -> int:
             f"{torch.backends.cpu.get_cpu_capability()}, on {torch.get_num_threads()} threads"
         )
     print(f"\n{title}")
+    if device.type == "cuda" and not _backend.obstacle(device, needs_cuda_build=True):
+        plan = partial(import_module("fastrnn.kernels.lstm").plan, dtype=torch.float32, device=device)
+        for hidden in (64, 256, 512, 1024, 2048):
+            print(f"  (an LSTM of {hidden} units at batch 32 gets: {plan(hidden, 32, 100).variant})")
     names = (str(dtype).removeprefix("torch.") for dtype in _backend.KERNEL_DTYPES)
     print(f"  {'largest relative error':<44}" + "".join(f"{name:>10}" for name in names))
-    torch.manual_seed(0)
-    problems = []
-    for sample in samples(device):
-        if reason := _backend.obstacle(device, sample.needs_cuda_build):
-            problems.append(f"{sample.name} uses the slow reference: {reason}")
-            continue
-        cells = []
-        for dtype in [torch.float32] if sample.tf32 else _backend.KERNEL_DTYPES:
-            try:
-                cells.append(f"{_error(sample, dtype, device):.0e}")
-            except Exception as error:  # A driver or Triton can fail in any way; say how.
-                cells.append("FAILED")
-                problems.append(f"{sample.name} in {dtype}: {error}")
-        print(f"  {sample.name:<44}" + "".join(f"{cell:>10}" for cell in cells), flush=True)
-    for problem in problems:
-        print(f"  PROBLEM: {problem}")
-    return len(problems)
+    problems = 0
+    with Worker(SAMPLE_SECONDS) as worker:
+        for sample in samples(device):
+            for problem in _check_sample(sample, device, worker):
+                print(f"  PROBLEM: {problem}", flush=True)
+                problems += 1
+    return problems
 
 
+def _check_sample(sample: Sample, device: torch.device, worker: Worker) -> list[str]:
+    """Print the sample's row. Returns its problems."""
+    if reason := _backend.obstacle(device, sample.needs_cuda_build):
+        return [f"{sample.name} uses the slow reference: {reason}"]
+    cells, problems = [], []
+    for dtype in [torch.float32] if sample.tf32 else _backend.KERNEL_DTYPES:
+        try:
+            cells.append(f"{worker.call(largest_error, sample.name, dtype, device):.0e}")
+        except WorkerError as error:
+            cells.append("FAILED")
+            problems.append(f"{sample.name} in {dtype}: {error}")
+    print(f"  {sample.name:<44}" + "".join(f"{cell:>10}" for cell in cells), flush=True)
+    return problems
+
+
+@cache
 def samples(device: torch.device) -> list[Sample]:
     """A small call of every kernel."""
+    torch.manual_seed(0)
     return [*_lstm_samples(device), *_other_samples(), _translator_sample()]
 
 
-def _error(sample: Sample, dtype: torch.dtype, device: torch.device) -> float:
+def largest_error(name: str, dtype: torch.dtype, device: torch.device) -> float:
+    sample = next(sample for sample in samples(device) if sample.name == name)
     tolerance = TOLERANCE[torch.float16 if sample.tf32 else dtype]  # TF32 has float16's mantissa.
-    with sample.setting(), torch.backends.cudnn.flags(enabled=True, allow_tf32=sample.tf32):
+    precision = fp32_precision(torch.backends.cudnn.rnn, "tf32" if sample.tf32 else "ieee")
+    with sample.setting(), precision, fp32_precision(torch.backends.cuda.matmul, "ieee"):
         return verify(sample.function, sample.args, dtype, device, tolerance)
 
 
@@ -100,11 +116,8 @@ def _lstm_samples(device: torch.device) -> Iterator[Sample]:
         yield from (sample(f"lstm, {hidden} units", hidden) for hidden in (25, 200))
         return
     kernels = import_module("fastrnn.kernels.lstm")
-    plan = partial(kernels.plan, dtype=torch.float32, device=device)
-    for hidden in (64, 256, 512, 1024, 2048):
-        print(f"  (an LSTM of {hidden} units at batch 32 gets: {plan(hidden, 32, 100).variant})")
     for variant, hidden in (("step", 200), ("block", 25), ("cluster", 200), ("group", 200)):
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # Needs the most room.
+        with fp32_precision(torch.backends.cudnn.rnn, "ieee"):  # Needs the most room.
             if not kernels.can_run(variant, hidden, torch.float32, device):
                 continue
         setting = partial(mock.patch.dict, os.environ, FASTRNN_LSTM_VARIANT=variant)

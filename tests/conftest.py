@@ -10,7 +10,6 @@ import torch
 
 import fastrnn
 from fastrnn import _backend
-from fastrnn.models.extras import MissingExtra
 from tests.arm import ArmExtension
 from tests.emulator import emulate
 
@@ -32,15 +31,8 @@ def pytest_configure():
         raise pytest.UsageError(f"the tests need the native build (run `make test`): {reason}")
     # Fresh memory then holds NaN, so a kernel that skips part of an output cannot pass by luck.
     torch.use_deterministic_algorithms(True, warn_only=True)
+    # The older switch, because torch.export reads it and raises if `fp32_precision` disagrees.
     torch.backends.cudnn.allow_tf32 = False
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
-    try:
-        return (yield)
-    except MissingExtra as error:  # `make gpu` installs nothing.
-        pytest.skip(str(error))
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import benchmarks.__main__ as command
-from benchmarks import targets
+from benchmarks import other_libraries, report, targets
 from benchmarks.cases import Contender, Selection
 from benchmarks.lengths import MULTI30K, read_corpus
-from benchmarks.runner import check_agreement
+from benchmarks.runner import Settings, check_agreement, run_case
 from tests.conftest import DEVICE
 
 QUICK = {f"{case.group}: {case.name}": case for case in Selection().cases() if case.quick}
@@ -47,10 +47,27 @@ def test_command_prints_a_table_and_writes_json(tmp_path, capsys, monkeypatch):
     corpus, results = tmp_path / "my text.txt", tmp_path / "results.json"
     corpus.write_text("one two three\nfour five\n")
     options = ["--corpus", corpus, "--json", results, "--only", "BiLSTM", "--seconds", "0.01"]
-    assert command.main([*map(str, options), "--quick"]) == 0
+    assert command.main([*map(str, options), "--quick", "--device", "cpu"]) == 0
     rows = json.loads(results.read_text())["rows"]
     assert [row["mode"] for row in rows] == ["inference", "training"]
     assert rows[0]["case"] in capsys.readouterr().out
+    report.check_replaceable(results)  # A second run may replace them.
+
+
+@pytest.mark.parametrize("content", ["", "my notes", '{"rows": []}', "[1]"])
+def test_a_file_that_holds_something_else_is_not_replaced(tmp_path, capsys, content):
+    (tmp_path / "a.json").write_text(content)
+    with pytest.raises(SystemExit):
+        command.main(["--json", str(tmp_path / "a.json")])
+    assert "does not hold fastrnn's results" in capsys.readouterr().err
+    assert (tmp_path / "a.json").read_text() == content
+
+
+def test_a_peer_that_cannot_run_is_named(monkeypatch):
+    monkeypatch.setattr(other_libraries, "find_spec", lambda name: None)
+    case = next(case for name, case in QUICK.items() if "darts" in name)
+    note = next(run_case(case, Settings(torch.device("cpu"), torch.float32, {}, 0)))
+    assert note.startswith("ONNX Runtime is left out: it is not installed")
 
 
 def test_built_in_lengths_match_their_statistics():

@@ -4,12 +4,14 @@ import subprocess
 import sys
 import threading
 import warnings
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import fastrnn
-from fastrnn import _backend
+from fastrnn import _backend, check
 from fastrnn.cli import main
 
 OPS = ["lstm", "masked_softmax", "masked_attention", "kmax_seq_score", "sub_nested_seq"]
@@ -27,42 +29,40 @@ def no_cpu_extension(monkeypatch):
     _backend._warn_once.cache_clear()
 
 
-def test_check_passes_and_names_what_is_in_use(capsys):
+def test_check_passes_and_names_what_is_in_use(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)  # `make gpu` checks those apart.
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
     assert main(["check"]) == 0
     report = capsys.readouterr().out
     assert f"CPU: {_backend.instruction_sets()[-1]} kernels" in report
     assert all(name in report for name in [*OPS, "seq_slice", "cross_entropy_over_beam", "GPU"])
 
 
-def test_check_catches_a_wrong_kernel(monkeypatch, capsys):
+def error_with_wrong_kernels(*args):
+    """Runs in the check's worker."""
     extension = _backend.cpu_extension()
-    right = extension.lstm_backward
 
-    def wrong(params):
-        right(params)
-        params["grad_x"].mul_(1.001)
+    def wrong(right, result, params):
+        returned = right(params)
+        params[result].mul_(1.001)
+        return returned
 
-    monkeypatch.setattr(extension, "lstm_backward", wrong)
-    assert main(["check"]) == 1
-    assert "PROBLEM: lstm, 25 units in torch.float32" in capsys.readouterr().out
+    planted = {"lstm_backward": "grad_x", "decoder_step_forward": "logits"}
+    kernels = {k: partial(wrong, getattr(extension, k), result) for k, result in planted.items()}
+    with patch.multiple(extension, **kernels):
+        return check.largest_error(*args)
 
 
-def test_check_covers_the_translators_own_kernel(monkeypatch, capsys):
-    extension = _backend.cpu_extension()
-    right = extension.decoder_step_forward
-
-    def wrong(params):
-        rows = right(params)
-        params["logits"].mul_(1.001)
-        return rows
-
-    monkeypatch.setattr(extension, "decoder_step_forward", wrong)
-    assert main(["check"]) == 1
-    assert "PROBLEM: the translator's step in torch.float32" in capsys.readouterr().out
+def test_check_catches_wrong_kernels_and_covers_the_translators_own(monkeypatch, capsys):
+    monkeypatch.setattr(check, "largest_error", error_with_wrong_kernels)
+    assert check.check_device(torch.device("cpu")) > 0
+    report = capsys.readouterr().out
+    assert "PROBLEM: lstm, 25 units in torch.float32" in report
+    assert "PROBLEM: the translator's step in torch.float32" in report
 
 
 def test_check_reports_a_missing_build(no_cpu_extension, capsys):
-    assert main(["check"]) == 1
+    assert check.check_device(torch.device("cpu")) > 0
     assert "did not load (undefined symbol); reinstall" in capsys.readouterr().out
 
 

@@ -41,7 +41,8 @@ def force(gpu, monkeypatch):
             pytest.skip(f"this device has no {variant}s")
         dtype, bound = PRECISIONS[precision]
         monkeypatch.setenv("FASTRNN_LSTM_VARIANT", variant)
-        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", precision == "tf32")
+        switch = "tf32" if precision == "tf32" else "ieee"
+        monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", switch)
         return dtype, bound
 
     return apply
@@ -79,6 +80,7 @@ def test_error_bounds(gpu, force, variant, precision):
     assert_within(bound, case.function, case.args(), dtype, gpu.device)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_schedules(gpu, force, variant, seed):

@@ -2,6 +2,7 @@ from itertools import takewhile
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 from fastrnn import Ragged, seq_slice, sub_nested_seq
 from tests.cases.selection import ragged, random_positions, random_spans
@@ -121,7 +122,8 @@ def test_repeats_add_in_float32(backend, dtype):
 def test_bad_input(backend, function, args, error, message):
     """These are ordinary errors on a GPU too."""
     with pytest.raises(error, match=message):
-        function(args[0].to(backend.device), *args[1:])
+        # `Ragged.to` would check the offsets on their way.
+        function(pytree.tree_map(lambda tensor: tensor.to(backend.device), args[0]), *args[1:])
 
 
 @pytest.mark.parametrize(

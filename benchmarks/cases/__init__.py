@@ -6,7 +6,7 @@
 
 import math
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from random import Random
@@ -45,18 +45,25 @@ class Problem:
     is no training. `steps` counts a recurrence's dependent steps; on a GPU, such a problem is also
     timed under graph replay. `compiles` is False where `torch.compile` would show nothing, or
     would take minutes to unroll a Python loop. Where 16-bit rounding makes the peers `drift` from
-    any one answer, results are compared in float32. `sizes` says which targets apply.
+    any one answer, results are compared in strict float32. `sizes` says which targets apply. A peer
+    that cannot run here is a string, which says why. `tf32` marks work that is mostly an LSTM's,
+    which on a GPU uses TF32 by default.
     """
 
     inputs: Sequence[Any]
     ours: Contender
-    peers: dict[str, Contender]
+    peers: Mapping[str, Contender | str]
     bound: str
     work: tuple[float, ...]
     steps: int = 0
     compiles: bool = True
     drifts: bool = False
     sizes: dict[str, int] = field(default_factory=dict)
+    tf32: bool = False
+
+    @property
+    def racing(self) -> dict[str, Contender]:
+        return {name: way for name, way in self.peers.items() if not isinstance(way, str)}
 
 
 @dataclass(frozen=True)

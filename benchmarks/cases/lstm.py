@@ -1,6 +1,6 @@
 """The LSTM against `nn.LSTM`, on packed and on padded input."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from random import Random
 from typing import Any
@@ -38,7 +38,7 @@ class Shape:
         return forward, 3 * forward
 
     def problem(
-        self, inputs: Any, ours: Contender, peers: dict[str, Contender], tokens: int, steps: int
+        self, inputs: Any, ours: Contender, peers: Mapping[str, Contender | str], tokens: int, steps: int
     ) -> Problem:
         work = self.work(tokens)
         return Problem(
@@ -51,6 +51,7 @@ class Shape:
             compiles=work[0] < 1e9,  # Compiling changes only the cost of the call.
             drifts=steps > 256,  # nn.LSTM can sum the steps' gradients in the weights' dtype.
             sizes=asdict(self),
+            tf32=True,
         )
 
 

@@ -44,7 +44,7 @@ def _problem(shape: Shape, device: torch.device, dtype: torch.dtype) -> Problem:
     }
     work = shape.work(STEPS * shape.batch)
     way = Contender(fused, parameters=weights)
-    return Problem((x, h, c, resets), way, peers, "matrix", work, compiles=False)
+    return Problem((x, h, c, resets), way, peers, "matrix", work, compiles=False, tf32=True)
 
 
 def fixed() -> Iterator[Case]:

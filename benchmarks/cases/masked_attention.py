@@ -1,4 +1,4 @@
-"""masked_attention against batched products around a softmax, and scaled_dot_product_attention.
+"""masked_attention against batched products around a softmax, and torch's fused attention.
 
 The peers get their mask ready-made, and need not cope with empty rows or NaN in padding.
 """
@@ -6,10 +6,12 @@ The peers get their mask ready-made, and need not cope with empty rows or NaN in
 from collections.abc import Iterator
 from dataclasses import replace
 from random import Random
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from benchmarks.cases import Case, Contender, Problem, sizes_within
 from benchmarks.cases.masked_softmax import additive, padding_of
@@ -45,7 +47,32 @@ def peers(lengths: Tensor, scale: float, dtype: torch.dtype, one: bool) -> dict[
     }
 
 
-def without_padding(way: Contender, counts: Tensor) -> Contender:
+def varlen(inputs: list[Tensor], counts: Tensor, lengths: Tensor, scale: float) -> Contender | str:
+    """FlashAttention on real tokens alone. It takes one width, in multiples of 8 up to 256."""
+    widths = [x.shape[-1] for x in inputs]
+    width = -(-max(widths) // 8) * 8
+    if inputs[0].dtype == torch.float32 or width > 256:
+        return "it takes only 16-bit inputs up to 256 wide"
+    rows = (counts.to(lengths.device), lengths, lengths)
+    starts = [pad(sizes.cumsum(0), (1, 0)).int() for sizes in rows[:2]]
+    longest = [x.shape[1] for x in inputs[:2]]
+
+    def prepare(*padded: Tensor) -> list[Tensor]:
+        tokens = [Ragged.from_padded(x, n).values for x, n in zip(padded, rows, strict=False)]
+        return [pad(x, (0, width - x.shape[-1]))[:, None] for x in tokens]
+
+    def attend(query: Tensor, key: Tensor, value: Tensor | None = None) -> Any:
+        return varlen_attn(query, key, key if value is None else value, *starts, *longest, scale=scale)  # type: ignore[misc, arg-type]
+
+    def finish(context: Tensor) -> Tensor:
+        return Ragged.from_lengths(context[:, 0, : widths[-1]], counts).to_padded()
+
+    return Contender(attend, prepare, finish)
+
+
+def without_padding(way: Contender | str, counts: Tensor) -> Contender | str:
+    if isinstance(way, str):
+        return way
     return replace(way, finish=lambda context: Ragged.from_padded(way.finish(context), counts))
 
 
@@ -76,7 +103,10 @@ def case(
             value = key if value is None else value
             return masked_attention(query, key, value, lengths=lengths, scale=scale)
 
-        ours, others = Contender(attend), peers(lengths, scale, dtype, one)
+        ours = Contender(attend)
+        others: dict[str, Contender | str] = {**peers(lengths, scale, dtype, one)}
+        if device.type == "cuda":
+            others["varlen_attn"] = varlen(inputs, counts, lengths, scale)
         if isinstance(queries, Lengths):
             ours = Contender(
                 attend, lambda query, *rest: (Ragged.from_padded(query, counts), *rest)

@@ -97,9 +97,8 @@ def build(
     peers = {name: contender(m, m, prepare=lambda b: [padded(b)]) for name, m in stock.items()}
     work = operations(network, batch)
     ours = contender(network, partial(fused, network))
-    return Problem(
-        (batch.to(device),), ours, peers, "matrix", (work, 3 * work), compiles=False, drifts=True
-    )
+    traits: dict[str, Any] = {"compiles": False, "drifts": True, "tf32": True}
+    return Problem((batch.to(device),), ours, peers, "matrix", (work, 3 * work), **traits)
 
 
 def case(shape: str, size: int, sorted_by_length: bool = False, quick: bool = False) -> Case:

@@ -40,9 +40,10 @@ def case(tokens: int, size: int, words: int, use: str = "sum", quick: bool = Fal
                 return Contender(lambda x, w: loss(x, w, target, reduction="none", **hints).sum())
             return Contender(lambda x, w: loss(x, w, target, reduction=use))
 
-        peers = {"linear": way(plain)}
-        if hasattr(torch.nn, "LinearCrossEntropyOptions") and use == "sum":
-            peers["linear_cross_entropy"] = way(chunked)
+        peers: dict[str, Contender | str] = {"linear": way(plain)}
+        if use == "sum":
+            exists = hasattr(torch.nn, "LinearCrossEntropyOptions")
+            peers["linear_cross_entropy"] = way(chunked) if exists else "this torch lacks it"
         product = 2 * tokens * size * words
         ours = way(vocab_cross_entropy, equal_weights=True)
         return Problem((hidden, weight), ours, peers, bound="matrix", work=(product, 3 * product))
