@@ -181,4 +181,4 @@ def _other_samples() -> Iterator[Sample]:
     yield Sample("cross_entropy_over_beam", beam_loss, (first, second))
     smoothed = partial(fastrnn.vocab_cross_entropy, label_smoothing=0.1, ignore_index=0)
     projection = (torch.randn(70, 24), torch.randn(700, 24) / 4, torch.arange(70) % 9 * 87)
-    yield Sample("vocab_cross_entropy", smoothed, (*projection, torch.randn(700)))
+    yield Sample("vocab_cross_entropy", smoothed, (*projection, torch.randn(700)), True)

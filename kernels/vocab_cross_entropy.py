@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .common import given, launch, matmul_precision, or_null, require_in_bounds
-from .matmul import Tokens, outer_products, project, project_back
+from .cuda import matmul
 
 _TOKENS, _WORDS, _PARTS = tl.constexpr(32), tl.constexpr(64), tl.constexpr(64)
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)  # Finite, since a whole part may be -inf.
@@ -47,13 +47,10 @@ def forward(
     grad_weight: Tensor | None,
     grad_bias: Tensor | None,
 ) -> None:
-    device, dtype, every = hidden.device, hidden.dtype, Tokens()
+    device, dtype = hidden.device, hidden.dtype
     ignored = target == ignore_index
     count = tokens - ignored.sum() if mean else None
     hidden = F.pad(hidden.masked_fill(ignored[:, None], 0), (0, 0, 0, -tokens % _TOKENS.value))
-    if size == 0:  # The products need a depth.
-        hidden, weight = F.pad(hidden, (0, 1)), F.pad(weight, (0, 1))
-        grad_hidden = grad_weight = None
     differentiates = any(grad is not None for grad in (grad_hidden, grad_weight, grad_bias))
     if grad_bias is not None:
         grad_bias.zero_()
@@ -62,8 +59,7 @@ def forward(
 
     # The logits' gradients would underflow in float16. TF32 has its digits and float32's range.
     grad_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-    precision = matmul_precision(dtype)
-    grad_precision = "tf32" if dtype == torch.float16 else precision
+    tf32 = dtype == torch.float16 or matmul_precision(dtype) == "tf32"
     wide_weight = weight if grad_hidden is None else weight.to(grad_dtype)
 
     chunk = chunk_tokens(max(tokens, 1), words, size)
@@ -76,7 +72,7 @@ def forward(
     for first in range(0, tokens, chunk):
         rows = hidden[first : first + chunk]
         logits = space[: words * len(rows)].view(words, len(rows))
-        project(weight, rows, None, logits, every, precision)
+        matmul(weight, rows.T, logits, tf32)
         grid = (len(rows) // _TOKENS.value, parts)
         shared = (logits, or_null(bias, dtype, device), target, ignored, sums, first, tokens, words)
         launch(_sum_parts_kernel, grid, *shared)
@@ -97,11 +93,9 @@ def forward(
         if grad_bias is not None:
             grad_bias += grads.sum(1, dtype=torch.float32)
         if grad_weight is not None:
-            rows = rows.to(grad_dtype)
-            project_back(grads, rows, grad_weight, every, grad_precision, add=first > 0)
+            matmul(grads, rows.to(grad_dtype), grad_weight, tf32, add=first > 0)
         if grad_hidden is not None:
-            found = outer_products(grads, wide_weight, 1, every, grad_precision)
-            torch.sum(found[:, 0, : tokens - first], 0, out=grad_hidden[first : first + chunk])
+            matmul(grads.T[: tokens - first], wide_weight, grad_hidden[first:], tf32)
     if total is not None:
         torch.sum(losses, 0, out=total)
         if count is not None:

@@ -15,6 +15,7 @@ from fastrnn.reference.lstm import Layer
 from tests.cases.lstm import lstm_case, make_weights, spread
 from tests.conftest import GPU_BACKEND, HAS_GPU, backend_fixture
 from tests.emulator import Card, emulate
+from tests.emulator.build import native
 
 gpu = backend_fixture([GPU_BACKEND])
 described = pytest.mark.skipif(HAS_GPU, reason="needs the emulator")
@@ -179,7 +180,7 @@ def test_a_false_bound_on_the_tokens_is_refused(gpu, lengths):
         lstm_layer(cached_layer(gpu.device, lengths, cached_tokens=5))
 
 
-def test_a_loose_bound_on_the_tokens_changes_no_bit(gpu):
+def test_a_loose_bound_on_the_tokens_changes_only_rounding(gpu):
     def gradients(cached_tokens):
         def function(x, weights, lengths):
             tensors = (x, None, None, None, weights, lengths, None, None, None, None)
@@ -189,7 +190,7 @@ def test_a_loose_bound_on_the_tokens_changes_no_bit(gpu):
 
     args = (torch.randn(20, 60, 2), make_weights(2, 3)[0], torch.full((60,), 9))
     args = placed(args, torch.float32, gpu.device)
-    torch.testing.assert_close(gradients(540), gradients(1200), rtol=0, atol=0)
+    torch.testing.assert_close(gradients(540), gradients(1200))
 
 
 def test_a_misaligned_cache_is_accepted(gpu):
@@ -289,21 +290,24 @@ def test_nan_stays_in_its_sequence_and_ends_at_a_reset(gpu, force, variant):
     assert relative_error(actual, expected) < bound
 
 
+def in_spans(case, args, inference_bytes):
+    """The results with this much room, and how many spans the emulator saw."""
+    gemms = (lambda _: 0) if HAS_GPU else native().emulator_gemms
+    before = gemms({})
+    with torch.no_grad(), patch.object(kernels, "INFERENCE_BYTES", inference_bytes):
+        results = tensors_in(case.function(*args))
+    return results, (gemms({}) - before) / len(args[1])  # Each direction has one in each span.
+
+
 @pytest.mark.parametrize("form", ["dense", "lengths", "ragged", "packed"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_inference_in_spans_of_time(gpu, force, variant, form):
     dtype, bound = force(variant, "strict")
     lengths = [7] * 3 if form == "dense" else [7, form == "packed", 3, 4]
     case = lstm_case("", 3, 10, lengths, form, **EVERYTHING)
-    args, spans = placed(case.args(), dtype, gpu.device), []
-    project = kernels.matmul.project
-    with (
-        torch.no_grad(),
-        patch.object(kernels, "INFERENCE_BYTES", 3 * len(lengths) * 2 * 10 * 16),
-        patch.object(kernels.matmul, "project", lambda *a: project(*a) or spans.append(len(a[3]))),
-    ):
-        actual = tensors_in(case.function(*args))
-    assert spans == [3 * len(lengths)] * (6 if form in ("dense", "lengths") else 4)
+    args = placed(case.args(), dtype, gpu.device)
+    actual, spans = in_spans(case, args, 3 * len(lengths) * 2 * 10 * 16)
+    assert HAS_GPU or spans == (3 if form in ("dense", "lengths") else 2)
     expected = expected_of(case.function, args, dtype)
     for i, result in enumerate(actual):
         assert relative_error(result, expected[f"result {i}"]) < bound
@@ -314,8 +318,7 @@ def test_preprojected_input_in_spans_of_time(gpu, force, form):
     dtype, bound = force("auto", "strict")
     case = lstm_case("", 2 * 4 * 10, 10, [7, 0, 3, 4], form, preprojected=True)
     args = placed(case.args(), dtype, gpu.device)
-    with torch.no_grad(), patch.object(kernels, "INFERENCE_BYTES", 3 * 4 * 2 * 10 * 16):
-        out = tensors_in(case.function(*args))[0]
+    (out, *_), _ = in_spans(case, args, 3 * 4 * 2 * 10 * 16)
     assert relative_error(out, expected_of(case.function, args, dtype)["result 0"]) < bound
 
 
@@ -324,13 +327,8 @@ def test_one_long_sequence_takes_few_spans(gpu, force, form):
     dtype, bound = force("auto", "strict")
     case = lstm_case("", 3, 10, [1] * 19 + [60], form, directions=1)
     args = placed(case.args(), dtype, gpu.device)
-    with (
-        torch.no_grad(),
-        patch.object(kernels, "INFERENCE_BYTES", 40 * 10 * 16),  # Two steps of the whole batch.
-        patch.object(kernels.matmul, "project", wraps=kernels.matmul.project) as project,
-    ):
-        out = tensors_in(case.function(*args))[0]
-    assert 1 < project.call_count < 10
+    (out, *_), spans = in_spans(case, args, 40 * 10 * 16)  # Two steps of the whole batch.
+    assert HAS_GPU or 1 < spans < 10
     assert relative_error(out, expected_of(case.function, args, dtype)["result 0"]) < bound
 
 

@@ -1,4 +1,4 @@
-// The attentional decoder's entry points, and what it prepares beyond an LSTM layer.
+// The attentional decoder's entry point, and what it prepares beyond an LSTM layer.
 #include "cuda/attention_decoder.cuh"
 #include "cuda/lstm_operands.cuh"
 
@@ -67,11 +67,14 @@ __global__ void __launch_bounds__(kThreads) decoder_prepare(const __grid_constan
   });
 }
 
-// Every entry point plans afresh, and all come to the same plan.
 DecoderPass planned_pass(const Args& args) {
   DecoderPass p{{{args}}};
   p.matrix = {};  // The LSTM's preparation has no weights to pack.
-  Scratch& scratch = p.scratch = p.common_scratch();
+  p.x_width -= p.hidden;
+  if (!p.backward) p.each_h = p.h;
+  p.take_common_scratch();
+  Scratch& scratch = p.scratch;
+  if (scratch.grad_w_ih) scratch.take(p.old_o, p.rows * p.hidden, p.dtype);
   const DeviceLimits limits = device_limits(Stream(args).device);
   const auto plan = [&](Product& product, Matrix matrix, int octet_rows) {
     product.work = {matrix, octet_rows, 1, p.planes, p.tiles, p.backward};
@@ -94,26 +97,40 @@ DecoderPass planned_pass(const Args& args) {
   return p;
 }
 
-FASTRNN_KERNEL(attention_decoder_scratch_bytes) { return planned_pass(args).scratch.bytes; }
+void differentiate(const DecoderPass& p, const Stream& stream) {
+  differentiate_matmuls(p, stream);
+  if (p.old_o) {
+    differentiate_weights(p, 0, 1, {p.old_o, p.hidden}, p.hidden, p.scratch.grad_w_ih + p.x_width,
+                          p.input_size, stream);
+  }
+  collect_gradients(p, nullptr, stream);
+  if (void* grad_combine = p.args["grad_combine"]) {
+    gemm(stream, {p.hidden,
+                  p.hidden,
+                  p.rows,
+                  {p.grad_u, p.hidden, true},
+                  {p.h, p.hidden},
+                  p.dtype,
+                  p.tf32,
+                  grad_combine,
+                  p.hidden,
+                  p.dtype});
+  }
+}
 
-FASTRNN_KERNEL(attention_decoder_prepare) {
+// Without `scratch` it runs nothing, and returns the bytes that it needs.
+FASTRNN_KERNEL(attention_decoder) {
   const Preparation p{planned_pass(args)};
+  if (!p.scratch.base) return p.scratch.bytes;
   const Stream stream(args);
   prepare(p, stream);
   const int strips = p.recurrent.work.matrix.strips + p.combine.work.matrix.strips;
   const Grid grid{strips + ceil_div(p.batch, kThreads), kThreads,
                   kWarps * kStripRows * sizeof(float)};
   launch(decoder_prepare, stream, grid, p);
-  return 0;
-}
-
-FASTRNN_KERNEL(attention_decoder_recur) {
-  recur(planned_pass(args), Stream(args));
-  return 0;
-}
-
-FASTRNN_KERNEL(attention_decoder_collect) {
-  collect_gradients(planned_pass(args), Stream(args));
+  if (!p.backward) project_inputs(p, p.capacity, stream);
+  recur(p, stream);
+  if (p.backward) differentiate(p, stream);
   return 0;
 }
 

@@ -34,11 +34,11 @@ struct DecoderPass : Pass {
   const uint8_t* keep = args["keep"];  // [rows, H], or null.
   float keep_scale = keep ? float(args["keep_scale"]) : 1;
 
-  void* h = args["h"];            // [rows, H]. Both passes write it.
-  void* out = args["out"];        // [rows, H]: o, or backward its gradient.
-  float* y = args["y"];           // [rows, H], or null for inference.
-  void* grad_u = args["grad_u"];  // [rows, H]
-  void* inputs = args["inputs"];  // [rows, E + H], or null. Backward fills in the o of later steps.
+  void* h = args["h"];                                 // [rows, H]. Both passes write it.
+  void* out = args[backward ? "grad_out" : "out"];     // [rows, H]: o, or its gradient.
+  float* y = cache ? old_c + rows * hidden : nullptr;  // [rows, H], or null for inference.
+  void* grad_u = args["grad_u"];                       // [rows, H]
+  void* old_o = nullptr;  // [rows, H], or null: the o that each step starts from, backward.
 
   int octets = ceil_div(hidden, kOctet), chunks = ceil_div(hidden, kChunkDepth);
   Product recurrent{}, combine{};  // [W_hh, W_o] and W_c; transposed backward.

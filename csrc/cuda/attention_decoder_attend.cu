@@ -158,6 +158,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int slot = block_index();
   const Sequence sequence = p.scratch.sequences[slot];
   const Range source = p.sources[slot];
+  wait_for_last_launch();
   if (sequence.steps <= p.step) return;
   const int64_t row = sequence.first_position + p.step;
   float* total = (kBackward ? p.scratch.carried_h : p.context) + int64_t{sequence.index} * p.hidden;
@@ -172,7 +173,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void attend(const DecoderPass& pass, const Stream& stream) {
-  const Grid grid{pass.batch, kThreads, kWarps * kSpan * sizeof(float)};
+  Grid grid{pass.batch, kThreads, kWarps * kSpan * sizeof(float)};
+  grid.overlaps = true;
   launch(pass.backward ? decoder_attend<true> : decoder_attend<false>, stream, grid, pass);
 }
 

@@ -2,6 +2,8 @@
 //
 // As in the LSTM, a lane owns one unit for two sentences, and both passes run once more at step -1:
 // forward to send h0, backward to receive its gradient.
+#include <utility>
+
 #include "cuda/attention_decoder.cuh"
 #include "cuda/lstm_patch.cuh"
 
@@ -78,8 +80,8 @@ class OutputGradients : Cells<-1> {
       store(p.grad_u, at, p.dtype, grad * factor * (1 - y_[i] * y_[i]));
       const Gates<float> gates = as_gates(gates_[i]);
       store(p.h, at, p.dtype, hidden_state<DeviceMath>(gates.o, next_cell(gates, old_c_[i])));
-      if (!after.real()) continue;
-      store(p.inputs, (after.row() + 1) * p.input_size - p.hidden + unit_, p.dtype, y_[i] * factor);
+      if (p.step == 0) store(p.old_o, at, p.dtype, 0);
+      if (after.real()) store(p.old_o, at_token(p, i, -1), p.dtype, y_[i] * factor);
     }
   }
 
@@ -154,8 +156,11 @@ __global__ void __launch_bounds__(Patch::kThreads, 3 - kPlanes)
 
 template <int kPlanes>
 void loop(DecoderPass& p, const Stream& stream) {
+  bool started = false;
   const auto run = [&](void (*kernel)(DecoderPass), const Product& product) {
-    launch(kernel, stream, product.work.grid(product.shape), p);
+    Grid grid = product.work.grid(product.shape);
+    grid.overlaps = std::exchange(started, true);
+    launch(kernel, stream, grid, p);
   };
   if (p.backward) {
     for (p.step = p.steps - 1; p.step >= -1; --p.step) {

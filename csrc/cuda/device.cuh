@@ -10,6 +10,7 @@
 #include <concepts>
 
 #include "common/dtype.h"
+#include "cuda/cublas.cuh"
 #include "cuda/host.cuh"
 
 // A bad index must be reported in every build.
@@ -179,6 +180,14 @@ FASTRNN_DEVICE void wait_for_counter(const uint32_t* counter, uint32_t target) {
   });
 }
 
+// In a `Grid` that `overlaps`: waits until the launch before has ended and its writes are visible,
+// and only then lets the next one start. So no more than two launches ever run together.
+FASTRNN_DEVICE void wait_for_last_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // ---- Clusters. Before sm_90 these trap, and `resident_groups` says that no cluster fits. ----
 
 #if __CUDA_ARCH__ >= 900 && FASTRNN_COMPILES_CLUSTERS
@@ -200,6 +209,12 @@ FASTRNN_DEVICE void open_mailbox(uint64_t* mailbox) {
   FASTRNN_CLUSTER_ASM(
       "mbarrier.init.shared::cta.b64 [%0], 1;\n fence.mbarrier_init.release.cluster;" ::"r"(
           shared_address(mailbox)) : "memory");
+}
+
+// Once nothing will use it again, and before its block ends.
+FASTRNN_DEVICE void close_mailbox(uint64_t* mailbox) {
+  FASTRNN_CLUSTER_ASM(
+      "mbarrier.inval.shared::cta.b64 [%0];" ::"r"(shared_address(mailbox)) : "memory");
 }
 
 // For fewer than 2^20 bytes, and only once the phase before has been waited for.

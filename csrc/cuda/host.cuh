@@ -21,21 +21,6 @@ inline void check_cuda(cudaError_t status) {
   throw std::runtime_error(std::string("fastrnn: CUDA error: ") + cudaGetErrorString(status));
 }
 
-// Makes a device current for as long as it lives.
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int device) : device_(device) {
-    check_cuda(cudaGetDevice(&previous_));
-    if (previous_ != device_) check_cuda(cudaSetDevice(device_));
-  }
-  ~DeviceGuard() {
-    if (previous_ != device_) cudaSetDevice(previous_);
-  }
-
- private:
-  int device_, previous_;
-};
-
 inline int device_attribute(cudaDeviceAttr which, int device) {
   static std::mutex mutex;
   static std::map<std::pair<cudaDeviceAttr, int>, int> known;
@@ -60,8 +45,7 @@ inline DeviceLimits device_limits(int device) {
 // The architecture whose source a kernel was compiled from: 80 on an H100 that runs sm_80's PTX.
 // Throws if the driver is too old, or if the build holds no code for the card.
 template <class Params>
-int compiled_architecture(void (*kernel)(Params), int device) {
-  const DeviceGuard guard(device);
+int compiled_architecture(void (*kernel)(Params)) {
   cudaFuncAttributes attributes;
   check_cuda(cudaFuncGetAttributes(&attributes, kernel));
   return attributes.ptxVersion;
@@ -79,9 +63,16 @@ inline void allow_shared_memory(const void* kernel, int device, int64_t bytes) {
   allowed.insert({kernel, device});
 }
 
-// Whether a cooperative launch on this stream can count on all of the device. Under MPS or in a
-// green context it has only a share.
-inline bool blocks_can_cooperate(const Stream& stream) {
+// What a stream runs in. A green context has only a share of the device.
+struct Context {
+  void *ordinary = nullptr, *green = nullptr;
+  bool known = false;  // Not by a build or a driver before CUDA 12.5.
+
+  auto operator<=>(const Context&) const = default;
+};
+
+inline Context context_of(const Stream& stream) {
+  Context context;
 #if CUDART_VERSION >= 12050
   // A capturing stream refuses some queries, such as cuStreamGetDevice. NVIDIA's libraries ask it
   // for its context instead.
@@ -94,14 +85,33 @@ inline bool blocks_can_cooperate(const Stream& stream) {
     if (status != cudaSuccess) cudaGetLastError();
     return reinterpret_cast<ContextsOf>(status == cudaSuccess ? function : nullptr);
   }();
-  if (!contexts_of) return false;  // A driver too old to say.
-  void *context = nullptr, *green_context = nullptr;
-  contexts_of(stream.handle, &context, &green_context);
-  return !green_context && device_attribute(cudaDevAttrCooperativeLaunch, stream.device) &&
+  context.known = contexts_of != nullptr;
+  if (context.known) contexts_of(stream.handle, &context.ordinary, &context.green);
+#endif
+  return context;
+}
+
+// Whether a cooperative launch on this stream can count on all of the device. Under MPS or in a
+// green context it has only a share.
+inline bool blocks_can_cooperate(const Stream& stream) {
+#if CUDART_VERSION >= 12050
+  const Context context = context_of(stream);
+  return context.known && !context.green &&
+         device_attribute(cudaDevAttrCooperativeLaunch, stream.device) &&
          !device_attribute(cudaDevAttrMpsEnabled, stream.device);
 #else
   return false;
 #endif
+}
+
+// Whether a `Grid` that `overlaps` really may: the kernel must have been compiled to wait.
+template <class Params>
+bool can_overlap(void (*kernel)(Params), const Stream& stream) {
+  static std::mutex mutex;
+  static std::map<int, bool> known;
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(stream.device); found != known.end()) return found->second;
+  return known[stream.device] = compiled_architecture(kernel) >= 90;
 }
 
 // Names a buffer cut out of a tensor. The emulator then checks accesses against the buffers alone.
@@ -116,7 +126,7 @@ class LaunchConfig {
     config_.dynamicSmemBytes = grid.shared_bytes;
     config_.stream = static_cast<cudaStream_t>(stream.handle);
     config_.attrs = &attribute_;
-    config_.numAttrs = grid.cluster || grid.cooperative;
+    config_.numAttrs = grid.cluster || grid.cooperative || grid.overlaps;
     if (grid.cluster) {
       attribute_.id = cudaLaunchAttributeClusterDimension;
       attribute_.val.clusterDim.x = grid.cluster;
@@ -124,6 +134,9 @@ class LaunchConfig {
     } else if (grid.cooperative) {
       attribute_.id = cudaLaunchAttributeCooperative;
       attribute_.val.cooperative = 1;
+    } else if (grid.overlaps) {
+      attribute_.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attribute_.val.programmaticStreamSerializationAllowed = 1;
     }
   }
   LaunchConfig(const LaunchConfig&) = delete;
@@ -139,19 +152,19 @@ class LaunchConfig {
 template <class Params>
 int resident_groups(void (*kernel)(Params), const Stream& stream, const Grid& group) {
   static std::mutex mutex;
-  static std::map<std::tuple<void (*)(Params), int, int64_t, int, int64_t>, int> known;
+  static std::map<std::tuple<void (*)(Params), int, Context, int64_t, int, int64_t>, int> known;
   const std::lock_guard lock(mutex);
-  const std::tuple key{kernel, stream.device, group.blocks, group.threads, group.shared_bytes};
+  const std::tuple key{kernel,       stream.device, context_of(stream),
+                       group.blocks, group.threads, group.shared_bytes};
   if (const auto found = known.find(key); found != known.end()) return found->second;
 
-  const DeviceGuard guard(stream.device);
   allow_shared_memory(reinterpret_cast<const void*>(kernel), stream.device, group.shared_bytes);
   int count = 0;
   if (!group.cluster) {
     check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, group.threads,
                                                              group.shared_bytes));
     count = count * device_limits(stream.device).multiprocessors / group.blocks;
-  } else if (compiled_architecture(kernel, stream.device) >= 90 &&
+  } else if (compiled_architecture(kernel) >= 90 &&
              cudaOccupancyMaxActiveClusters(&count, kernel, LaunchConfig(stream, group).get()) !=
                  cudaSuccess) {
     cudaGetLastError();  // The cluster is too large for this device, or for this slice of it.
@@ -162,10 +175,10 @@ int resident_groups(void (*kernel)(Params), const Stream& stream, const Grid& gr
 
 // Returns false, having run nothing, if the blocks of a cooperative grid cannot all be resident.
 template <class Params>
-bool launch(void (*kernel)(Params), const Stream& stream, const Grid& grid, const Params& params) {
+bool launch(void (*kernel)(Params), const Stream& stream, Grid grid, const Params& params) {
   if (grid.blocks == 0) return true;
   if (grid.blocks > INT32_MAX) throw std::length_error("fastrnn: too many blocks for one launch");
-  const DeviceGuard guard(stream.device);
+  grid.overlaps = grid.overlaps && can_overlap(kernel, stream);
   allow_shared_memory(reinterpret_cast<const void*>(kernel), stream.device, grid.shared_bytes);
   const cudaError_t status = cudaLaunchKernelEx(LaunchConfig(stream, grid).get(), kernel, params);
   if (status == cudaErrorCooperativeLaunchTooLarge) {

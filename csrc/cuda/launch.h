@@ -10,12 +10,14 @@ namespace fastrnn {
 constexpr int kWarpSize = 32;
 constexpr int kLargestCluster = 8;  // That every card with clusters supports.
 
-// Where kernels run: the `device` and `stream` that kernels/cuda.py adds to every call.
+// Where kernels run: what kernels/cuda.py adds to every call. The device is the current one.
 struct Stream {
   int device;
   void* handle;
+  void* blas;  // torch's cuBLAS handle for this stream, in calls that run a `Gemm`.
 
-  explicit Stream(const Args& args) : device(args["device"]), handle(args["stream"]) {}
+  explicit Stream(const Args& args)
+      : device(args["device"]), handle(args["stream"]), blas(args["blas"]) {}
 };
 
 // Grids and blocks have one dimension. A grid of no blocks launches nothing.
@@ -25,6 +27,9 @@ struct Grid {
   int64_t shared_bytes = 0;
   int cluster = 0;           // Blocks in a cluster, or 0 for a launch without clusters.
   bool cooperative = false;  // Whether all blocks must be resident together.
+  // Whether it may start while the launch before it still runs. Every thread must then call
+  // `wait_for_last_launch` before it ends, or touches what that launch does.
+  bool overlaps = false;
 };
 
 struct DeviceLimits {

@@ -102,6 +102,7 @@ class ForwardCells : Cells<1> {
     for (int gate = 0; gate < kGates; ++gate) {
       row_scales_[gate] = row_scale(p, (octet * kGates + gate) * kOctet + lane_group());
     }
+    if (p.scratch.bias && unit_ < p.hidden) bias_ = p.scratch.bias[column_];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (!exists(p, i)) continue;
@@ -135,7 +136,7 @@ class ForwardCells : Cells<1> {
       const bool cut = cursor_.now[i].cut();
       const auto activation = [&](int gate) {
         const float sum = cut ? 0 : sums[gate / 2][gate % 2 * 2 + i] * incoming_[i];
-        return sum * row_scales_[gate] + inputs_[i].items[gate];
+        return sum * row_scales_[gate] + (inputs_[i].items[gate] + bias_.items[gate]);
       };
       gates_[i] = {activation(0), activation(1), activation(2), activation(3)};
       old_c_[i] = cut ? 0 : c_[i];
@@ -209,7 +210,7 @@ class ForwardCells : Cells<1> {
   float row_scales_[kGates];
   float incoming_[2] = {}, later_incoming_[2] = {}, outgoing_[2] = {};
   float c_[2] = {}, h_[2] = {}, old_c_[2];
-  Packet<float, 4> inputs_[2] = {};
+  Packet<float, 4> bias_ = {}, inputs_[2] = {};
   Gates<float> gates_[2];
 };
 
@@ -284,7 +285,7 @@ class BackwardCells : Cells<-1> {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const auto [input, forget, candidate, output] = dz_[i];
-        store_as<T>(cursor_.now[i].real(), p.grad_gates, at_token(p, i, 0), input, forget,
+        store_as<T>(cursor_.now[i].real(), p.scratch.grad_gates, at_token(p, i, 0), input, forget,
                     candidate, output);
         store_old_h<T>(p, i, h_[i]);
       }
@@ -362,7 +363,7 @@ class BackwardCells : Cells<-1> {
   template <class T>
   FASTRNN_DEVICE void store_old_h(const Pass& p, int i, float h) const {
     const Visit after = cursor_.last[i];
-    store_as<T>(after.real() && p.old_h, p.old_h, at_token(p, i, -1),
+    store_as<T>(after.real() && p.scratch.old_h, p.scratch.old_h, at_token(p, i, -1),
                 after.cut() ? 0 : h * mask_[i]);
   }
 

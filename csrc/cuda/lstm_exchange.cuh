@@ -108,7 +108,10 @@ class ClusterExchange : public SharedInboxes {
   FASTRNN_DEVICE void close() {}
 
   // Past this barrier every block has received its last round, so no store is in flight.
-  FASTRNN_DEVICE void leave() { sync_cluster(); }
+  FASTRNN_DEVICE void leave() {
+    sync_cluster();
+    if (thread_index() < 2) close_mailbox(shared_memory<uint64_t>() + thread_index());
+  }
 
   // The four lanes of a unit gather its row of 16 bytes, and share out the peers.
   template <int kPlanes>

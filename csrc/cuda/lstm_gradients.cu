@@ -13,12 +13,12 @@ __global__ void __launch_bounds__(kThreads) lstm_sum_units(const __grid_constant
   const int64_t index = int64_t{block_index()} * kThreads + thread_index();
   const int run = index / p.width, column = index % p.width;
   if (run >= p.token_runs()) return;
-  const int count = p.compact ? p.token_rows[int64_t{p.directions} * p.capacity] : p.capacity;
-  const int runs = Pass::runs_for(count);  // So a loose bound on the tokens changes no bit.
+  const int count = p.compact ? *p.token_count() : p.capacity;
+  const int runs = Pass::runs_for(count);
   const Range tokens = run < runs ? share(count, run, runs) : Range{};
   UnitSums sums{};
   with_type(p.dtype, [&]<class T>(T) {
-    const auto* grad_gates = static_cast<const Packet<T, kGates>*>(p.grad_gates);
+    const auto* grad_gates = static_cast<const Packet<T, kGates>*>(p.scratch.grad_gates);
 #pragma unroll 8
     for (int64_t token = tokens.begin; token < tokens.end; ++token) {
       const Packet<T, kGates> dz = grad_gates[token * p.width + column];
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kThreads) lstm_collect(const __grid_constant__
 
 }  // namespace
 
-void collect_gradients(const Pass& pass, const Stream& stream) {
+void collect_gradients(const Pass& pass, void* grad_peepholes, const Stream& stream) {
   const Args& args = pass.args;
   Collection collection{pass.dtype, pass.hidden};
   int count = 0;
@@ -88,7 +88,6 @@ void collect_gradients(const Pass& pass, const Stream& stream) {
 
   const std::vector<Value>& outs = args["grad_weights"].items;
   const int each = outs.size() / pass.directions;
-  const int64_t peephole_bytes = 3 * pass.hidden * (pass.dtype == DType::kFloat32 ? 4 : 2);
   bool needs_unit_sums = false;
   const auto add_unit_sums = [&](void* out, int direction, int gates, int first) {
     add(out, direction, gates, 1, pass.scratch.unit_sums->items, pass.token_runs(),
@@ -96,12 +95,14 @@ void collect_gradients(const Pass& pass, const Stream& stream) {
     needs_unit_sums |= out != nullptr;
   };
   for (int d = 0; d < pass.directions; ++d) {
-    add(outs[d * each], d, kGates, pass.input_size, args["partial_ih"], args["parts_ih"],
+    add(outs[d * each], d, kGates, pass.input_size, pass.scratch.grad_w_ih, 1,
         kGates * pass.input_size);
-    add(outs[d * each + 1], d, kGates, pass.hidden, args["partial_hh"], args["parts_hh"],
+    add(outs[d * each + 1], d, kGates, pass.hidden, pass.scratch.grad_w_hh, 1,
         kGates * pass.hidden);
     for (int bias = 2; bias < each; ++bias) add_unit_sums(outs[d * each + bias], d, kGates, 0);
-    if (char* out = args["grad_peepholes"]) add_unit_sums(out + d * peephole_bytes, d, 3, kGates);
+    if (grad_peepholes) {
+      add_unit_sums(advanced(grad_peepholes, d * 3 * pass.hidden, pass.dtype), d, 3, kGates);
+    }
   }
   if (needs_unit_sums) {
     const Grid grid{ceil_div(int64_t{pass.token_runs()} * pass.width, kThreads), kThreads};

@@ -1,4 +1,4 @@
-// What the kernels of one pass of an LSTM layer share. kernels/lstm.py says how a pass runs.
+// What the kernels of one pass of an LSTM layer share. lstm.cu says how a pass runs.
 //
 // A pass covers `span` steps from `first_step`. The steps that a sequence has among them get
 // consecutive *positions*, in the order of time. Buffers with an entry for each *token* are indexed
@@ -46,7 +46,17 @@ struct Scratch {
   float* row_scales;             // [D, strips * kStripRows], which undo those of the weights.
   StateScales* state_scales;     // [D, B], forward.
   float *carried_h, *carried_c;  // [D, B, H]: the state or its gradient, between launches.
-  char* exchange;  // Each group's buffers, or the per-step kernel's [2, D, tiles, chunks].
+  char* exchange;   // Each group's buffers, or the per-step kernel's [2, D, tiles, chunks].
+  int* token_rows;  // If compact, the row of x for each direction and position, then their count.
+
+  // For the large matmuls, or null where none needs them. A unit's four gates lie side by side.
+  void* w_ih;                    // [D, H, 4, I]
+  Packet<float, 4>* bias;        // [D, H]: both biases summed, forward.
+  void* token_x;                 // [capacity, I]: the rows of x, or of its gradient, if compact.
+  void* grad_gates;              // [tokens, D, H, 4]
+  void* old_h;                   // [tokens, D, H]: the masked h that each step starts from.
+  float *grad_w_ih, *grad_w_hh;  // [D, H, 4, I] and [D, H, 4, H].
+
   uintptr_t base;
   int64_t bytes;
 
@@ -59,43 +69,61 @@ struct Scratch {
     note_buffer(pointer, count * sizeof(T));
     bytes += round_up(count * sizeof(T), 128) + 128;
   }
+
+  void take(void*& pointer, int64_t count, DType dtype) {
+    char* start;
+    take(start, count * element_bytes(dtype));
+    pointer = start;
+  }
 };
 
 // Tensors of type void have the element type `dtype`. Where two are named, the first is forward's.
 struct Pass : LstmLayout {
   DType dtype = args["dtype"];
   bool backward = args["backward"];
-  int planes = args["planes"];
+  bool tf32 = args["tf32"];
+  int planes = planes_for(dtype, tf32);
   Variant forced = args["variant"];
-  bool compact = args["compact"];
-  int capacity = args["capacity"];  // Of positions, and of tokens.
-  int first_step = args["first_step"];
-  int span = args["span"];
+  int hidden = hidden_size, width = directions * hidden, tiles = ceil_div(batch, kTile);
 
-  const void* h0 = args["h0"];                  // [D, B, H], or null.
-  const void* peepholes = args["peepholes"];    // [D, 3, H], or null.
-  const void* state_mask = args["state_mask"];  // [D, B, H], or null.
-  const void* first_h = args["first_h"];        // h0 or grad_hn, or null.
-  const void* first_c = args["first_c"];
-  void* last_h = args["last_h"];  // hn or grad_h0, or null.
-  void* last_c = args["last_c"];
-  void* each_h = args["each_h"];  // [rows, D, H]: out or grad_out, or null.
-  void* each_c = args["each_c"];
+  float* cache = args["cache"];  // The gates of all tokens, and then their c. Null for inference.
+  int first_span = cache ? steps : inference_span();  // The longest, which sets the plan.
+  int first_step = 0, span = first_span;
+  bool compact = lengths || first_span < steps;
+  int capacity = cache ? std::min(cached_tokens, rows)  // Of positions, and of tokens.
+                 : first_span < steps ? std::min(rows, batch* first_span)
+                                      : rows;
+
+  const void* x = args["x"];  // [rows, x_width]
+  int x_width = input_size ? input_size : kGates * width;
+  void* grad_x = backward ? args["grad_x"] : Value{};
+  const void* h0 = args["h0"];                    // [D, B, H], or null.
+  const void* peepholes = args["peepholes"];      // [D, 3, H], or null.
+  const void* state_mask = args["state_mask"];    // [D, B, H], or null.
+  const void* first_h = backward ? nullptr : h0;  // h0 or grad_hn, or null.
+  const void* first_c = backward ? Value{} : args["c0"];
+  void* last_h = backward ? args["grad_h0"] : Value{};  // hn or grad_h0, or null.
+  void* last_c = backward ? args["grad_c0"] : Value{};
+  void *each_h = nullptr, *each_c = nullptr;  // [rows, D, H]: out or grad_out, or null.
 
   // [tokens, D, H] each. Forward turns the input's share of the pre-activations into the gates,
   // and keeps the c that each step starts from, unless `old_c` is null.
-  Packet<float, 4>* gates = args["gates"];
-  float* old_c = args["old_c"];
-  void* grad_gates = args["grad_gates"];  // Four elements each.
-  void* old_h = args["old_h"];            // The masked h that each step starts from, or null.
+  Packet<float, 4>* gates = reinterpret_cast<Packet<float, 4>*>(cache);
+  float* old_c = cache ? cache + int64_t{kGates} * capacity * width : nullptr;
 
-  // If `compact`, the row of x for each direction and position [D, capacity], and then their count.
-  int* token_rows = args["token_rows"];
-
-  int hidden = hidden_size, width = directions * hidden, tiles = ceil_div(batch, kTile);
   Matrix matrix = Matrix::of(hidden, backward);
   Plan plan{};
   Scratch scratch{};
+
+  // Inference gives its gates `inference_bytes`, or one step's worth if that is more.
+  int inference_span() const {
+    const int64_t most = int64_t{args["inference_bytes"]} / (sizeof *gates * width);
+    return rows <= most ? steps : std::min(steps, std::max<int64_t>(1, most / batch));
+  }
+
+  FASTRNN_INLINE int* token_count() const {
+    return scratch.token_rows + int64_t{directions} * capacity;
+  }
 
   // Sums over the tokens have two stages of about equal length.
   FASTRNN_INLINE static int runs_for(int tokens) { return fminf(fmaxf(sqrtf(tokens), 1), 512); }
@@ -105,30 +133,27 @@ struct Pass : LstmLayout {
     return plan.variant == Variant::kGroup ? int64_t{tiles} * directions : 0;
   }
 
-  // The buffers that do not depend on the plan.
-  Scratch common_scratch() const {
-    Scratch s{.base = args["scratch"]};
-    s.take(s.unit_sums, backward ? int64_t{token_runs()} * width : 0);
-    s.take(s.sequences, int64_t{tiles} * kTile);
-    s.take(s.visits, int64_t{directions} * capacity);
-    s.take(s.step_starts, batch_sizes ? steps + 1 : 0);
-    s.take(s.state_scales, directions * batch);
-    s.take(s.carried_h, batch * width);
-    s.take(s.carried_c, batch * width);
-    return s;
-  }
+  // Lays out the buffers that do not depend on the plan.
+  void take_common_scratch();
 
   // All spans of a layer must come to one plan, because they share the scratch memory.
   Problem problem() const {
-    return {hidden, directions, planes, batch, args["first_span"], backward, forced};
+    return {hidden, directions, planes, batch, first_span, backward, forced};
   }
 };
 
 // lstm_prepare.cu
 void prepare(const Pass& pass, const Stream& stream);
 
+// lstm_matmuls.cu. The span has at most `bound` tokens.
+void project_inputs(const Pass& pass, int bound, const Stream& stream);
+void differentiate_matmuls(const Pass& pass, const Stream& stream);
+// gradient [directions * 4H, columns] = dz^T inputs, from `direction` on.
+void differentiate_weights(const Pass& pass, int direction, int directions, Operand inputs,
+                           int64_t columns, float* gradient, int64_t stride, const Stream& stream);
+
 // lstm_gradients.cu
-void collect_gradients(const Pass& pass, const Stream& stream);
+void collect_gradients(const Pass& pass, void* grad_peepholes, const Stream& stream);
 
 // lstm_step.cu
 void run_steps(const Pass& pass, const Stream& stream);

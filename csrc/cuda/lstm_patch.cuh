@@ -147,12 +147,14 @@ FASTRNN_DEVICE void run_patch(const Params& p, const Patch& patch, int step, int
                               int octets, Product product, Run run) {
   // A patch lies within one window of the sort, so its first tile is its longest.
   static_assert(kSortWindow % (Arrangement::kWarps * Arrangement::kTiles * kTile) == 0);
-  if (!tile_has_step(p, patch.first_tile, step)) return;
+  const bool idle = !tile_has_step(p, patch.first_tile, step);
 
-  // A warp's visits load during the product, and each octet's inputs during the octet before.
+  // A warp's visits load during the last launch, and each octet's inputs during the octet before.
   using Walk = typename Cells::Walk;
   const Walk cursor(p, patch.direction, min(patch.tile(), p.tiles - 1),
                     std::is_same_v<Walk, Cursor<1>> ? max(step, 0) : step);
+  wait_for_last_launch();
+  if (idle) return;
   product();
   const int first = patch.first_strip * kStripRows / octet_rows;
   const int end = min(first + patch.shape.strips() * kStripRows / octet_rows, octets);

@@ -21,11 +21,6 @@ struct Preparation : Pass {
     const void *w_ih, *w_hh, *b_ih, *b_hh;
   } parameters[2] = {};
 
-  // w_ih [D, H, 4, I] and the summed biases [D, H, 4], a unit's gates together. Either may be null.
-  void* interleaved_weights = args["interleaved_weights"];
-  float* interleaved_bias = args["interleaved_bias"];
-  void* grad_x = args["grad_x"];  // Null going forward.
-
   int parts = 1;  // Blocks that share the tables of the same windows.
   int blocks[kTaskCount] = {};
 };
@@ -93,7 +88,7 @@ FASTRNN_DEVICE void index_position(const Preparation& p, int position, int64_t s
     const bool cut = p.resets && cut_time < length && p.resets[row_of(p, sequence, cut_time)];
     const int64_t at = int64_t{direction} * p.capacity + position;
     p.scratch.visits[at] = {row | (cut ? Visit::kCut : 0)};
-    if (p.compact) p.token_rows[at] = row;
+    if (p.compact) p.scratch.token_rows[at] = row;
   }
 }
 
@@ -145,7 +140,7 @@ FASTRNN_DEVICE void index_sequences(const Preparation& p, int block) {
     sync_block();  // The next window overwrites the lengths.
   }
   if (p.compact && windows.end == window_count && part == 0 && me == 0) {
-    p.token_rows[int64_t{p.directions} * p.capacity] = begin <= p.capacity ? begin : 0;
+    *p.token_count() = begin <= p.capacity ? begin : 0;
   }
 }
 
@@ -178,12 +173,11 @@ FASTRNN_DEVICE void interleave_row(const Preparation& p, int64_t row) {
     for (int i = 0; i < kBatch; ++i) {
       const int64_t column = first + i * kWarpSize;
       if (column >= p.input_size) break;
-      store(p.interleaved_weights, row * p.input_size + column, p.dtype,
-            widen_bits(bits[i], p.dtype));
+      store(p.scratch.w_ih, row * p.input_size + column, p.dtype, widen_bits(bits[i], p.dtype));
     }
   }
-  if (p.interleaved_bias && lane() == 0) {
-    p.interleaved_bias[row] =
+  if (p.scratch.bias && lane() == 0) {
+    p.scratch.bias[row / kGates].items[row % kGates] =
         load(parameters.b_ih, source, p.dtype) + load(parameters.b_hh, source, p.dtype);
   }
 }
@@ -212,19 +206,29 @@ FASTRNN_DEVICE void start_state(const Preparation& p, int64_t index) {
 FASTRNN_DEVICE void clear_row(const Preparation& p, int index) {
   const int sequence = index / int(p.steps), time = index % int(p.steps);
   if (time < p.lengths[sequence]) return;
-  const int64_t row = row_of(p, sequence, time), width = p.backward ? p.input_size : p.width;
+  const int64_t row = row_of(p, sequence, time), width = p.backward ? p.x_width : p.width;
   for (int64_t at = row * width + lane(); at < (row + 1) * width; at += kWarpSize) {
     store(p.backward ? p.grad_x : p.each_h, at, p.dtype, 0.f);
     if (!p.backward) store(p.each_c, at, p.dtype, 0.f);
   }
 }
 
-// Zeroes a token of the cache that no sequence reaches.
+// Zeroes a token that no sequence reaches: in the cache, or in what the large matmuls read.
 FASTRNN_DEVICE void clear_token(const Preparation& p, int64_t token) {
   for (int64_t at = token * p.width + lane(); at < (token + 1) * p.width; at += kWarpSize) {
-    p.gates[at] = {};
-    p.old_c[at] = 0;
+    if (p.backward) {
+      with_type(p.dtype, [&]<class T>(T) {
+        store_as<T>(true, p.scratch.grad_gates, at, 0.f, 0.f, 0.f, 0.f);
+      });
+      store(p.scratch.old_h, at, p.dtype, 0.f);
+    } else {
+      p.old_c[at] = 0;
+    }
   }
+}
+
+FASTRNN_INLINE int64_t tokens_to_clear(const Preparation& p) {
+  return p.lengths && p.cache ? p.capacity : 0;
 }
 
 FASTRNN_INLINE int64_t rows_to_clear(const Preparation& p) {
@@ -247,7 +251,7 @@ __global__ void __launch_bounds__(kThreads) lstm_prepare(const __grid_constant__
     for_each_warp(p.directions * p.batch, [&](int64_t index) { start_state(p, index); });
   } else {
     for_each_warp(rows_to_clear(p), [&](int64_t index) { clear_row(p, index); });
-    if (p.lengths && p.old_c && !p.backward) {
+    if (tokens_to_clear(p)) {
       const int64_t used = positions_before(p, p.batch, *shared_memory<IndexMemory>());
       for_each_warp(p.capacity - used, [&](int64_t spare) { clear_token(p, used + spare); });
     }
@@ -314,9 +318,10 @@ void prepare(const Pass& pass, const Stream& stream) {
   };
   p.blocks[kIndex] = runs * p.parts;
   p.blocks[kPack] = starting ? p.directions * p.matrix.strips : 0;
-  p.blocks[kInterleave] = starting && p.interleaved_weights ? blocks_for(kGates * p.width) : 0;
+  p.blocks[kInterleave] = starting && p.scratch.w_ih ? blocks_for(kGates * p.width) : 0;
   p.blocks[kStartState] = blocks_for(p.directions * p.batch);
-  p.blocks[kClear] = blocks_for(std::max(rows_to_clear(p), p.counter_count()));
+  p.blocks[kClear] =
+      blocks_for(std::max({rows_to_clear(p), tokens_to_clear(p), p.counter_count()}));
   const int blocks = std::accumulate(p.blocks, p.blocks + kTaskCount, 0);
   launch(lstm_prepare, stream, {blocks, kThreads, sizeof(IndexMemory)}, p);
 }

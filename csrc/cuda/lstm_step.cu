@@ -58,9 +58,10 @@ void run_steps(const Pass& pass, const Stream& stream) {
   const bool strict = pass.planes == 2;
   const auto kernel = pass.backward ? (strict ? lstm_step<2, true> : lstm_step<1, true>)
                                     : (strict ? lstm_step<2, false> : lstm_step<1, false>);
-  const Grid grid = pass.problem().step().grid(pass.plan.arrangement);
+  Grid grid = pass.problem().step().grid(pass.plan.arrangement);
   const int steps = std::min<int64_t>(pass.span, pass.steps - pass.first_step);
   for (int i = 0; i <= steps; ++i) {
+    grid.overlaps = i > 0;
     launch(kernel, stream, grid, StepPass{pass, pass.backward ? steps - 1 - i : i - 1});
   }
 }

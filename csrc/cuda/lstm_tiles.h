@@ -14,7 +14,7 @@
 
 #include <algorithm>
 
-#include "common/portable.h"
+#include "common/dtype.h"
 #include "cuda/launch.h"
 
 namespace fastrnn::lstm {
@@ -25,6 +25,10 @@ constexpr int kOctetsPerChunk = kChunkDepth / kOctet;
 // Sequences are sorted by length among this many neighbours. That evens out a tile nearly as well
 // as a full sort would, in linear time and one launch.
 constexpr int kSortWindow = 256;
+
+constexpr int planes_for(DType dtype, bool tf32) {
+  return dtype == DType::kFloat32 && !tf32 ? 2 : 1;
+}
 
 // A strip by a chunk of weights, as the lanes of two `mma` hold it.
 template <int kPlanes>

@@ -1,5 +1,5 @@
-// Tells whether this build can run on a device: it throws if the driver is too old, or if the build
-// holds no code for the card.
+// Tells whether this build can run on a device: it throws if the driver is too old, if the build
+// holds no code for the card, or if torch has no cuBLAS.
 #include "cuda/device.cuh"
 
 namespace fastrnn {
@@ -7,7 +7,10 @@ namespace {
 
 __global__ void empty_kernel(int) {}
 
-FASTRNN_KERNEL(probe) { return compiled_architecture(empty_kernel, Stream(args).device); }
+FASTRNN_KERNEL(probe) {
+  require_gemm();
+  return compiled_architecture(empty_kernel);
+}
 
 }  // namespace
 }  // namespace fastrnn

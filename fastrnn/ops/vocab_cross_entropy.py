@@ -248,6 +248,7 @@ _backward = Op(
     reference=_reference_backward,
     check_shapes=_check_backward_shapes,
     check_values=_check_values,
+    needs_cuda_build=True,
 )
 
 _forward = Op(
@@ -257,5 +258,6 @@ _forward = Op(
     reference=lambda *args: reference.vocab_cross_entropy(*args[:-1]),
     check_shapes=_check_shapes,
     check_values=_check_values,
+    needs_cuda_build=True,
     gradient=Gradient(inputs=3, outputs=1, save=_save, backward=_gradients),
 )

@@ -86,6 +86,10 @@ void wait_for_counter(const uint32_t* counter, uint32_t target, Site site) {
   barrier.knowledge.acquire(*machine.current);
 }
 
+void wait_for_last_launch(Site site) {
+  if (!omitted(site)) machine.current->follows_last_launch = true;
+}
+
 // As on a GPU, a block's barrier does not wait for threads that have returned.
 void leave_barriers() {
   Block& block = *machine.current->block;
@@ -93,6 +97,8 @@ void leave_barriers() {
   if (block.running == 0 && block.stores_in_flight) {
     fail("a block ended while asynchronous stores from it or to it were in flight");
   }
+  if (block.running == 0 && !block.mailboxes.empty()) fail("a block ended with an open mailbox");
+  if (!machine.current->follows_last_launch) fail("a race: a thread ended before the last launch");
 }
 
 }  // namespace fastrnn::emulator

@@ -45,6 +45,13 @@ void open_mailbox(uint64_t* mailbox) {
   }
 }
 
+void close_mailbox(uint64_t* mailbox) {
+  check_access(mailbox, 8, 8, Access::kWrite, Space::kShared);
+  if (!machine.current->block->mailboxes.erase(offset_of(mailbox, 8))) {
+    fail("a mailbox was closed that was not open");
+  }
+}
+
 void expect_bytes(uint64_t* address, int bytes, Site site) {
   if (omitted(site)) return;
   Mailbox& mailbox = mailbox_in(*machine.current->block, address);

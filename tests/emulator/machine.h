@@ -90,7 +90,8 @@ struct Thread {
   int index;     // In its block.
   int resident;  // Among the resident threads.
   bool returned = false;
-  Site site;  // Where it last waited.
+  bool follows_last_launch;  // Whether all of the launch before is known to be over.
+  Site site;                 // Where it last waited.
   uint32_t epoch = 1;
   Clock known;
   std::deque<Copy> copies;
@@ -124,7 +125,7 @@ struct Extent {
 };
 
 struct Machine {
-  int64_t launches = 0;  // Since the process began.
+  int64_t launches = 0, gemms = 0;  // Since the process began.
 
   // Set for each call from Python.
   Card card;
@@ -137,7 +138,7 @@ struct Machine {
   // tell an earlier launch from an earlier block of this one.
   Grid grid{};
   Invocation invocation;
-  uint32_t first_of_launch, first_resident;
+  uint32_t first_of_last_launch, first_of_launch, first_resident;
   bool assertion_failed;
   std::string error;
 

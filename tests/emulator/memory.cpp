@@ -71,7 +71,9 @@ Extent shared_extent(Block& block) { return extent_of(block.memory(), machine.gr
 }
 
 inline bool ordered_before(Record earlier, const Thread& thread) {
-  if (earlier.thread < machine.first_of_launch) return true;
+  if (earlier.thread < machine.first_of_launch) {
+    return thread.follows_last_launch || earlier.thread < machine.first_of_last_launch;
+  }
   if (earlier.thread < machine.first_resident) return false;
   const int other = earlier.thread - machine.first_resident;
   return other == thread.resident || earlier.epoch <= (*thread.known)[other];

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "cuda/gemm.h"
 #include "cuda/launch.h"
 
 namespace fastrnn::emulator {
@@ -28,6 +29,7 @@ void note_buffer(const void* buffer, int64_t bytes);
 bool can_cooperate();
 int resident_groups(const Grid& group);
 bool run(const Grid& grid, const Invocation& invocation);
+void gemm(const Gemm& description);
 
 int thread_index();
 int block_index();
@@ -51,9 +53,11 @@ void mma(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1, Site site);
 
 void signal_counter(uint32_t* counter, Site site);
 void wait_for_counter(const uint32_t* counter, uint32_t target, Site site);
+void wait_for_last_launch(Site site);
 
 void sync_cluster(Site site);
 void open_mailbox(uint64_t* mailbox);
+void close_mailbox(uint64_t* mailbox);
 void expect_bytes(uint64_t* mailbox, int bytes, Site site);
 void wait_for_mailbox(uint64_t* mailbox, int parity, Site site);
 void send_async(int rank, void* target, const Words& words, uint64_t* mailbox);

@@ -108,6 +108,7 @@ void make_resident(int first_block, int count) {
       thread.index = index;
       thread.resident = b * grid.threads + index;
       thread.known = nothing;
+      thread.follows_last_launch = !grid.overlaps;
       thread.stack = stack_of(thread.resident);
       thread.fiber.start(thread.stack, kStackBytes, thread_main);
       if (thread.lane() == 0) {
@@ -139,6 +140,7 @@ void check_limits(const Grid& grid) {
   require(grid.threads > 0 && grid.threads <= 1024, "a block has 1 to 1,024 threads");
   require(grid.shared_bytes <= machine.card.limits.shared_bytes, "too much shared memory");
   require(!grid.cooperative || (can_cooperate() && !grid.cluster), "no cooperative launch here");
+  require(!grid.overlaps || !(grid.cluster || grid.cooperative), "only plain launches overlap");
   if (!grid.cluster) return;
   require(grid.cluster <= kLargestCluster && resident_groups(grid) > 0,
           "no cluster of this size here");
@@ -156,6 +158,7 @@ bool run(const Grid& grid, const Invocation& invocation) {
   ++machine.launches;
   machine.grid = grid;
   machine.invocation = invocation;
+  machine.first_of_last_launch = machine.first_of_launch;
   machine.first_of_launch = machine.first_resident + machine.threads.size();
   machine.assertion_failed = false;
   machine.error.clear();

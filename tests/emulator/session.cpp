@@ -36,13 +36,14 @@ FASTRNN_KERNEL(emulator_prepare) {
     machine.tensors.push_back({extent.items[0], extent.items[1]});
   }
   machine.threads.clear();
-  machine.first_resident = 1;
+  machine.first_of_launch = machine.first_resident = 1;
   forget_all_accesses();
   reached.clear();
   return 0;
 }
 
 FASTRNN_KERNEL(emulator_launches) { return machine.launches; }
+FASTRNN_KERNEL(emulator_gemms) { return machine.gemms; }
 
 // The number of the last call's `index`th site, or -1 past the end.
 FASTRNN_KERNEL(emulator_reached_site) {

@@ -79,6 +79,7 @@ __global__ void pass_on(Params p) {
   wait_for_mailbox(mailbox, 0);
   reinterpret_cast<Words*>(p.output)[at] = inbox[thread_index()];
   sync_cluster();
+  if (thread_index() == 0) close_mailbox(mailbox);
 }
 
 // Every block waits for all the others.

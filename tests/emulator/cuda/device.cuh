@@ -28,9 +28,12 @@ using std::min;
 inline DeviceLimits device_limits(int) { return emulator::described_limits(); }
 
 template <class Params>
-int compiled_architecture(void (*)(Params), int device) {
-  return device_limits(device).capability;
+int compiled_architecture(void (*)(Params)) {
+  return emulator::described_limits().capability;
 }
+
+inline void require_gemm() {}
+inline void gemm(const Stream&, const Gemm& description) { emulator::gemm(description); }
 
 using emulator::note_buffer;
 
@@ -117,7 +120,10 @@ inline void wait_for_counter(const uint32_t* counter, uint32_t target, Site site
   emulator::wait_for_counter(counter, target, site);
 }
 
+inline void wait_for_last_launch(Site site = {}) { emulator::wait_for_last_launch(site); }
+
 inline void sync_cluster(Site site = {}) { emulator::sync_cluster(site); }
+using emulator::close_mailbox;
 using emulator::open_mailbox;
 inline void expect_bytes(uint64_t* mailbox, int bytes, Site site = {}) {
   emulator::expect_bytes(mailbox, bytes, site);
