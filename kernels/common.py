@@ -65,4 +65,12 @@ def or_null(tensor: Tensor | None, dtype: torch.dtype, device: torch.device) -> 
 
 @triton.jit
 def given(pointer):
-    return pointer.to(tl.int64) != 0
+    return scalar_mask(pointer.to(tl.int64) != 0)
+
+
+@triton.jit
+def scalar_mask(condition):
+    """A scalar comparison, fit to be broadcast into the mask of a load or a store."""
+    if INTERPRETED:  # It would broadcast in the operands' dtype, which it refuses as a mask.
+        condition = tl.where(condition, True, False)
+    return condition

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import given, launch, or_null, require_in_bounds
+from .common import given, launch, or_null, require_in_bounds, scalar_mask
 
 # `trail[step, example]`: the example's rows, gold's row (-1 once it has fallen off), and gold's
 # column at this step (k if it falls off here).
@@ -34,7 +34,7 @@ def _read_rows(offsets, prefixes, row, present, tokens, step):
     end = tl.load(offsets + row + 1, present, other=0)
     sound = (begin >= 0) & (begin <= end) & (end <= tokens)
     require_in_bounds(sound)
-    prefix = tl.load(prefixes + row, present & (step > 0), other=0.0)
+    prefix = tl.load(prefixes + row, present & scalar_mask(step > 0), other=0.0)
     return begin, tl.where(sound, end - begin, 0), prefix
 
 

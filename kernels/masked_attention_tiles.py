@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .common import dot, given
+from .common import dot, given, scalar_mask
 
 
 class Tokens(NamedTuple):
@@ -130,6 +130,7 @@ def mix(
 
     The earlier steps are in `sums`, and count `decay` times.
     """
+    first, last = scalar_mask(first), scalar_mask(last)
     for start in range(0, width, CHUNK):
         feature = start + tl.arange(0, CHUNK)[None, :]
         at, inside = index[:, None] * width + feature, present[:, None] & (feature < width)
