@@ -20,7 +20,7 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **kwargs: Any) -> 
         return
     try:
         # Triton drops assertions without `debug`, which alone would also guard every int32 sum.
-        kernel[grid](*args, **kwargs, debug=True, sanitize_overflow=False)
+        kernel[grid](*args, **kwargs, debug=True, sanitize_overflow=False, enable_fp_fusion=True)
     except InterpreterError as error:
         if _REFUSAL.value in str(error):
             raise IndexError(_REFUSAL.value) from None

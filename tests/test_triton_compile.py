@@ -25,6 +25,7 @@ MODULES = sorted(
 def test_compiles_and_fits(name):
     # Triton chooses between interpreting and compiling when it is imported.
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    environment["TRITON_DEFAULT_FP_FUSION"] = "0"  # The default from Triton 3.10.
     command = [sys.executable, "-m", "tests.triton_drivers", name]
     child = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr
@@ -33,4 +34,5 @@ def test_compiles_and_fits(name):
     assert report["unreached"] == []
     for binary in report["compiled"]:
         assert binary["shared"] <= binary["shared_limit"], binary
+        assert binary["fuses"], binary
         assert binary["asserts"] or not binary["checks_bounds"], binary

@@ -63,6 +63,7 @@ def main(name):
                     "shared": binary.metadata.shared,
                     "shared_limit": SHARED_KIB[capability] * 1024,
                     "checks_bounds": "require_in_bounds" in sources[-1],
+                    "fuses": binary.metadata.enable_fp_fusion,
                     "asserts": "__assertfail" in binary.asm["ptx"],
                 }
 
