@@ -4,8 +4,11 @@ import pkgutil
 from importlib import import_module
 from types import ModuleType
 
+from fastrnn._startup import LazyInTheCommand
+
 # In a clone this folder hides the installed package. Its native code and kernels stay in reach.
 __path__ = pkgutil.extend_path(__path__, __name__)
+__lazy_modules__ = LazyInTheCommand()
 
 from fastrnn._backend import backend
 from fastrnn.beams import Beams, Hypothesis

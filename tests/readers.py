@@ -6,7 +6,7 @@ import torch
 
 from fastrnn.models import GNR, VocabEntry
 from fastrnn.models.gnr.example import shipping_questions
-from fastrnn.models.gnr.network import Config
+from fastrnn.models.gnr.options import Config
 from fastrnn.models.gnr.text import split_words
 
 QUESTIONS = shipping_questions(48)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from fastrnn.models import InputError, VocabEntry
 from fastrnn.models.gnr.batch import collate, encode_passage, encode_question
 from fastrnn.models.gnr.metrics import squad_scores
-from fastrnn.models.gnr.search import Search
+from fastrnn.models.gnr.options import Search
 from fastrnn.models.gnr.squad import Question, Reference, read_squad
 from fastrnn.models.gnr.task import Reading
 from fastrnn.models.gnr.text import split_words

@@ -13,7 +13,7 @@ from fastrnn.models import GNR, InputError
 from fastrnn.models.gnr import text
 from fastrnn.models.gnr.batch import collate
 from fastrnn.models.gnr.network import _spread
-from fastrnn.models.gnr.search import Search
+from fastrnn.models.gnr.options import Search
 from tests.conftest import DEVICE, GPU_BACKEND, Backend
 from tests.readers import PAIRS, random_reader
 

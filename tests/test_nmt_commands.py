@@ -19,7 +19,8 @@ from fastrnn.cli import main
 from fastrnn.models import NMT, InputError, Vocab
 from fastrnn.models.nmt.corpus import encode_pairs, read_pairs
 from fastrnn.models.nmt.example import number_pairs
-from fastrnn.models.nmt.text import Search, translate_tokens
+from fastrnn.models.nmt.options import Search
+from fastrnn.models.nmt.text import translate_tokens
 
 sacrebleu = pytest.importorskip("sacrebleu")
 

@@ -1,4 +1,9 @@
-"""The `fastrnn` command."""
+"""The `fastrnn` command.
+
+Whatever imports torch is listed in `__lazy_modules__`, so from Python 3.15 `--help` is instant.
+"""
+
+__lazy_modules__ = ["torch", "fastrnn.check"]
 
 import argparse
 import io

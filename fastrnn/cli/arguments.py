@@ -1,16 +1,16 @@
 """What the commands' parsers share."""
 
+__lazy_modules__ = ["fastrnn.models.run"]
+
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 from fastrnn.models.options import Options, Settings
 from fastrnn.models.run import Run, open_run
-
-SomeOptions = TypeVar("SomeOptions", bound=Options)
 
 
 def add_command(
@@ -35,7 +35,7 @@ def add_options(parser: ArgumentParser, title: str, defaults: Options) -> None:
         )
 
 
-def read_options(kind: type[SomeOptions], args: Namespace) -> SomeOptions:
+def read_options[SomeOptions: Options](kind: type[SomeOptions], args: Namespace) -> SomeOptions:
     return kind(**{entry.name: getattr(args, entry.name) for entry in fields(kind)})
 
 

@@ -1,5 +1,17 @@
 """`fastrnn gnr`: the reader's commands."""
 
+__lazy_modules__ = [
+    "torch",
+    "fastrnn.models.gnr",
+    "fastrnn.models.gnr.batch",
+    "fastrnn.models.gnr.metrics",
+    "fastrnn.models.gnr.model",
+    "fastrnn.models.gnr.squad",
+    "fastrnn.models.gnr.task",
+    "fastrnn.models.run",
+    "fastrnn.models.trainer",
+]
+
 import json
 import sys
 from argparse import ArgumentParser, Namespace
@@ -24,18 +36,9 @@ from fastrnn.models.gnr import example
 from fastrnn.models.gnr.batch import MAX_CHARACTERS
 from fastrnn.models.gnr.metrics import squad_scores
 from fastrnn.models.gnr.model import GNR, Answer
-from fastrnn.models.gnr.network import Config
-from fastrnn.models.gnr.search import Search
+from fastrnn.models.gnr.options import SETTINGS, TRAINING_SEARCH, Config, Search
 from fastrnn.models.gnr.squad import Question, read_squad
-from fastrnn.models.gnr.task import (
-    SETTINGS,
-    TRAINING_SEARCH,
-    Reading,
-    answerable,
-    build_model,
-    predict,
-    require_references,
-)
+from fastrnn.models.gnr.task import Reading, answerable, build_model, predict, require_references
 from fastrnn.models.options import Settings
 from fastrnn.models.run import choose_device
 from fastrnn.models.trainer import train

@@ -1,5 +1,20 @@
 """`fastrnn nmt`: the translator's commands."""
 
+__lazy_modules__ = [
+    "fastrnn.beams",
+    "fastrnn.models",
+    "fastrnn.models.nmt",
+    "fastrnn.models.nmt.corpus",
+    "fastrnn.models.nmt.course",
+    "fastrnn.models.nmt.model",
+    "fastrnn.models.nmt.picture",
+    "fastrnn.models.nmt.task",
+    "fastrnn.models.nmt.text",
+    "fastrnn.models.run",
+    "fastrnn.models.trainer",
+    "fastrnn.models.vocab",
+]
+
 import sys
 from argparse import ArgumentParser, Namespace
 from collections import Counter
@@ -22,11 +37,12 @@ from fastrnn.models.extras import require
 from fastrnn.models.files import InputError, line_blocks, open_bytes
 from fastrnn.models.nmt import example
 from fastrnn.models.nmt.corpus import read_pairs
-from fastrnn.models.nmt.course import ORDERS, import_course_model
+from fastrnn.models.nmt.course import import_course_model
 from fastrnn.models.nmt.model import NMT
+from fastrnn.models.nmt.options import ORDERS, SETTINGS, Config, Search
 from fastrnn.models.nmt.picture import check_picture, draw_attention
-from fastrnn.models.nmt.task import SETTINGS, Config, Translation
-from fastrnn.models.nmt.text import Search, bleu, tokenize_line, translate_tokens
+from fastrnn.models.nmt.task import Translation
+from fastrnn.models.nmt.text import bleu, tokenize_line, translate_tokens
 from fastrnn.models.options import Settings
 from fastrnn.models.run import choose_device, open_run
 from fastrnn.models.trainer import train

@@ -1,5 +1,12 @@
 """The attentional translator and the Globally Normalized Reader."""
 
+__lazy_modules__ = [
+    "fastrnn.beams",
+    "fastrnn.models.gnr.model",
+    "fastrnn.models.nmt.model",
+    "fastrnn.models.vocab",
+]
+
 from fastrnn.beams import Hypothesis
 from fastrnn.models.files import InputError
 from fastrnn.models.gnr.model import GNR, Answer

@@ -2,7 +2,7 @@
 
 import random
 
-from fastrnn.models.gnr.network import Config
+from fastrnn.models.gnr.options import Config
 from fastrnn.models.gnr.squad import Question, Reference
 from fastrnn.models.options import Settings
 

@@ -13,8 +13,9 @@ from torch import Tensor
 from fastrnn.models.checkpoint import Saveable
 from fastrnn.models.files import InputError
 from fastrnn.models.gnr.batch import Batch, Text, collate, encode_passage, encode_question
-from fastrnn.models.gnr.network import Config, Network
-from fastrnn.models.gnr.search import Paths, Search, Step, beam_loss
+from fastrnn.models.gnr.network import Network
+from fastrnn.models.gnr.options import Config, Search
+from fastrnn.models.gnr.search import Paths, Step, beam_loss
 from fastrnn.models.vocab import VocabEntry
 
 # Questions are answered in batches of about this many words, those of candidate spans included.

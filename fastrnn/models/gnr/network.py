@@ -1,14 +1,12 @@
 """The reader's network: from a batch of word ids to the three steps of a search."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from fastrnn.models.gnr.batch import PASSAGE_FEATURES, QUESTION_FEATURES, Batch
-from fastrnn.models.gnr.search import Search, Step, advance, no_steps
-from fastrnn.models.options import Options, option
+from fastrnn.models.gnr.options import Config, Search
+from fastrnn.models.gnr.search import Step, advance, no_steps
 from fastrnn.modules import LSTM
 from fastrnn.ops.lstm import lstm
 from fastrnn.ops.masked_attention import masked_attention
@@ -18,19 +16,6 @@ from fastrnn.ragged import Ragged
 # Vectors barely tell "who" from "when", so the commonest words get a few learned numbers as well.
 COMMON_WORDS, COMMON_SIZE = 1000, 14
 ALIGNMENT_SCALE = 0.5
-
-
-@dataclass(frozen=True)
-class Config(Options):
-    """The reader's shape."""
-
-    embed_size: int = option(50, "width of the embeddings, if they are learned", 1, 16_384)
-    hidden_size: int = option(64, "width of the question's and the passage's LSTMs", 1, 4096)
-    span_size: int = option(32, "width of the LSTM over a candidate span", 1, 4096)
-    question_layers: int = option(1, "depth of the question's BiLSTM", 1, 16)
-    passage_layers: int = option(2, "depth of the passage's BiLSTM", 1, 16)
-    dropout: float = option(0.25, "dropout on the embeddings and the encoders' outputs", 0, 0.99)
-    max_answer_words: int = option(30, "longest answer, in words and punctuation marks", 1, 256)
 
 
 class Network(nn.Module):

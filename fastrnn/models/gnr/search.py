@@ -1,36 +1,13 @@
 """The steps of the beam search: which positions of which rows they keep, and their loss."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastrnn.models.files import InputError
-from fastrnn.models.options import Options, option
 from fastrnn.ops.cross_entropy_over_beam import Beam, cross_entropy_over_beam
 from fastrnn.ops.kmax_seq_score import kmax_seq_score
 from fastrnn.ragged import Ragged
-
-MAX_BEAM, MAX_UNPRUNED_BEAM = 1024, 64
-
-
-@dataclass(frozen=True)
-class Search(Options):
-    """How wide the search is."""
-
-    beam_size: int = option(32, "paths kept at each step", 1, MAX_BEAM)
-    prune: bool = option(
-        True, "keep the best paths overall, not the best continuations of every path"
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.prune and self.beam_size > MAX_UNPRUNED_BEAM:
-            raise InputError(
-                f"without pruning, beam_size must be at most {MAX_UNPRUNED_BEAM}, "
-                f"got {self.beam_size}"
-            )
 
 
 class Paths(NamedTuple):

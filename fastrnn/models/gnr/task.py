@@ -13,19 +13,13 @@ from fastrnn.models.files import InputError, PathLike
 from fastrnn.models.gnr.batch import Text, check_text, collate, normalize
 from fastrnn.models.gnr.metrics import squad_scores
 from fastrnn.models.gnr.model import GNR
-from fastrnn.models.gnr.network import Config
-from fastrnn.models.gnr.search import Search
+from fastrnn.models.gnr.options import Config, Search
 from fastrnn.models.gnr.squad import Question, Reference
 from fastrnn.models.gnr.text import has_words, split_words
 from fastrnn.models.gnr.vectors import read_vectors
-from fastrnn.models.options import Settings
 from fastrnn.models.trainer import digest
 from fastrnn.models.vocab import UNK, VocabEntry
 
-SETTINGS = Settings(
-    epochs=12, learning_rate=4e-3, weight_decay=0.05, decay=1.0, cooldown=0.5, average=0.998
-)
-TRAINING_SEARCH = Search(beam_size=16)
 MOST_WORDS = 400_000
 
 _ARTICLES, _STOPS = {"a", "an", "the"}, {".", ",", ";", ":"}

@@ -9,9 +9,9 @@ import torch
 from fastrnn.models.checkpoint import copy_tensors, distinct_tensors
 from fastrnn.models.files import InputError, PathLike, blaming
 from fastrnn.models.nmt.model import NMT
+from fastrnn.models.nmt.options import ORDERS
 from fastrnn.models.vocab import Vocab, VocabEntry
 
-ORDERS = ("attention-first", "hidden-first")
 _COMBINE = "combined_output_projection.weight"
 
 

@@ -3,7 +3,7 @@
 import random
 
 from fastrnn.models.nmt.corpus import Pair
-from fastrnn.models.nmt.task import Config
+from fastrnn.models.nmt.options import Config
 from fastrnn.models.options import Settings
 
 CONFIG = Config(embed_size=64, hidden_size=64, dropout=0.1, embedding_dropout=0, encoder_dropout=0)

@@ -1,7 +1,7 @@
 """Training the translator on a parallel corpus."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -11,40 +11,12 @@ from torch import Tensor
 from fastrnn.models.files import InputError
 from fastrnn.models.nmt.corpus import Pair, Side, encode_pairs, tokenize_pairs
 from fastrnn.models.nmt.model import NMT
-from fastrnn.models.options import Options, Settings, option
+from fastrnn.models.nmt.options import Config
 from fastrnn.models.tokenizer import Tokenizer
 from fastrnn.models.trainer import digest
 from fastrnn.models.vocab import Vocab, VocabEntry
 
-SETTINGS = Settings(
-    epochs=7,
-    batch_size=64,
-    bucket=4,
-    learning_rate=3e-3,
-    weight_decay=0.05,
-    cooldown=0.4,
-    average=0.995,
-)
 _VALIDATION_BATCH = 128
-
-
-@dataclass(frozen=True)
-class Config(Options):
-    """The translator's shape, vocabulary and loss."""
-
-    embed_size: int = option(256, "width of the embeddings", 1, 16_384)
-    hidden_size: int = option(256, "width of the LSTMs", 1, 16_384)
-    dropout: float = option(0.3, "dropout on the decoder's output", 0, 0.99)
-    embedding_dropout: float = option(0.2, "dropout on both embeddings", 0, 0.99)
-    encoder_dropout: float = option(0.1, "dropout on the encoder's output", 0, 0.99)
-    tie_embeddings: bool = option(
-        True, "use the target embedding as the output matrix, if both widths agree"
-    )
-    label_smoothing: float = option(0.1, "share of the target spread over all words", 0, 1)
-    subwords: int = option(0, "learn this many SentencePiece subwords; 0 for words", 0, 10**6)
-    vocab_size: int = option(50_000, "most words kept for each language", 1)
-    min_count: int = option(2, "rarer words become <unk>", 1)
-    max_tokens: int = option(250, "leave out pairs with a longer side", 1, 10_000)
 
 
 class Translation:

@@ -2,33 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from fastrnn.beams import LARGEST_PENALTY, LONGEST_HYPOTHESIS, WIDEST_BEAM, Hypothesis
+from fastrnn.beams import Hypothesis
 from fastrnn.models.extras import require
 from fastrnn.models.files import InputError
 from fastrnn.models.nmt.model import NMT
-from fastrnn.models.options import Options, option
+from fastrnn.models.nmt.options import Search
 
 MAX_SENTENCE_TOKENS = 2_000
 # Sentences whose limits round up to the same multiple of this are searched together.
 _LIMIT_STEP = 70
-
-
-@dataclass(frozen=True)
-class Search(Options):
-    """How lines are translated."""
-
-    beam_size: int = option(5, "hypotheses kept at each step; 1 is greedy", 1, WIDEST_BEAM)
-    length_penalty: float = option(
-        1.0, "a score is the log-probability over length ** X", -LARGEST_PENALTY, LARGEST_PENALTY
-    )
-    max_length: int = option(
-        0,
-        "most tokens in a translation; 0 for at least twice the source's, plus 10",
-        0,
-        LONGEST_HYPOTHESIS,
-    )
 
 
 def tokenize_line(model: NMT, line: str, name: object, number: int) -> list[str]:
