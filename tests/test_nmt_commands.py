@@ -6,7 +6,6 @@ import io
 import shutil
 import subprocess
 import sys
-import types
 from pathlib import Path
 from unittest.mock import patch
 from xml.etree import ElementTree
@@ -21,6 +20,7 @@ from fastrnn.models.nmt.corpus import encode_pairs, read_pairs
 from fastrnn.models.nmt.example import number_pairs
 from fastrnn.models.nmt.options import Search
 from fastrnn.models.nmt.text import translate_tokens
+from tests.translators import save_as_the_course_does
 
 sacrebleu = pytest.importorskip("sacrebleu")
 
@@ -224,21 +224,6 @@ def test_a_run_of_format_1_resumes(tmp_path, capsys):
     assert "Resuming after 57 updates" in capsys.readouterr().err
 
 
-def save_as_the_course_does(path, model, state, zipped):
-    module = types.ModuleType("vocab")
-    for name in ("Vocab", "VocabEntry"):
-        setattr(module, name, type(name, (), {"__module__": "vocab"}))
-    vocab = module.Vocab()
-    for side in ("src", "tgt"):
-        setattr(vocab, side, module.VocabEntry())
-        vars(getattr(vocab, side)).update(vars(getattr(model.vocab, side)), unk_id=3)
-    args = {"embed_size": model.embed_size, "hidden_size": model.hidden_size, "dropout_rate": 0.3}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "vocab", module)
-        content = {"args": args, "vocab": vocab, "state_dict": state}
-        torch.save(content, path, _use_new_zipfile_serialization=zipped)
-
-
 @pytest.mark.parametrize(("order", "zipped"), [("attention-first", True), ("hidden-first", False)])
 def test_import(nmt, tmp_path, order, zipped):
     model = NMT(4, 3, Vocab.build([["a", "b"]], [["x", ""]], freq_cutoff=1))
@@ -258,12 +243,13 @@ def test_import(nmt, tmp_path, order, zipped):
     assert "truncated or damaged" in nmt(*command, "--overwrite", status=1).err
 
 
-def test_import_runs_no_code(nmt, tmp_path):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_import_runs_no_code(nmt, tmp_path, zipped):
     class Touches:
         def __reduce__(self):
             return Path.touch, (tmp_path / "touched",)
 
-    torch.save({"args": Touches()}, tmp_path / "model.bin")
+    torch.save({"args": Touches()}, tmp_path / "model.bin", _use_new_zipfile_serialization=zipped)
     command = ["import", tmp_path / "model.bin", "--order", "hidden-first", "--out", tmp_path / "o"]
     assert "is not the course's model.bin" in nmt(*command, status=1).err
     assert not (tmp_path / "touched").exists()

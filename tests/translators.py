@@ -1,5 +1,9 @@
 """Tiny translators whose words, after the markers, are their own ids: "4", "5" and so on."""
 
+import sys
+import types
+
+import pytest
 import torch
 
 from fastrnn.models import NMT, Vocab, VocabEntry
@@ -40,3 +44,18 @@ def random_sentences(lengths):
 def random_pairs(source_lengths, target_lengths):
     targets = [["<s>", *sentence, "</s>"] for sentence in random_sentences(target_lengths)]
     return random_sentences(source_lengths), targets
+
+
+def save_as_the_course_does(path, model, state, zipped):
+    module = types.ModuleType("vocab")
+    for name in ("Vocab", "VocabEntry"):
+        setattr(module, name, type(name, (), {"__module__": "vocab"}))
+    vocab = module.Vocab()
+    for side in ("src", "tgt"):
+        setattr(vocab, side, module.VocabEntry())
+        vars(getattr(vocab, side)).update(vars(getattr(model.vocab, side)), unk_id=3)
+    args = {"embed_size": model.embed_size, "hidden_size": model.hidden_size, "dropout_rate": 0.3}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "vocab", module)
+        content = {"args": args, "vocab": vocab, "state_dict": state}
+        torch.save(content, path, _use_new_zipfile_serialization=zipped)

@@ -9,6 +9,7 @@ import torch
 from fastrnn.models.checkpoint import copy_tensors, distinct_tensors
 from fastrnn.models.files import InputError, PathLike, blaming
 from fastrnn.models.nmt.model import NMT
+from fastrnn.models.nmt.old_format import load_old_format
 from fastrnn.models.nmt.options import ORDERS
 from fastrnn.models.vocab import Vocab, VocabEntry
 
@@ -40,13 +41,15 @@ def import_course_model(path: PathLike, order: str) -> NMT:
 
 
 def _unpickle(path: PathLike) -> Any:
-    stand_ins: list[Any] = [(_Attributes, f"vocab.{name}") for name in ("Vocab", "VocabEntry")]
+    classes = dict.fromkeys(("vocab.Vocab", "vocab.VocabEntry"), _Attributes)
     with (
         open(path, "rb") as file,
-        torch.serialization.safe_globals(stand_ins),
+        torch.serialization.safe_globals([(kind, name) for name, kind in classes.items()]),
         warnings.catch_warnings(action="ignore"),
     ):
         try:
+            if not file.peek().startswith(b"PK"):  # Since torch 1.6 the file is a zip archive.
+                return load_old_format(file, classes)
             return torch.load(file, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:  # Its message suggests the unsafe way to load.
             cause = "it is no pickle, or one that needs code besides the course's vocabulary"
