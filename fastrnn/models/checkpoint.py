@@ -2,11 +2,11 @@
 
 The tensors' file is named after its checksum and written first. Replacing the record then commits
 both at once, so that a crash or a full disk leaves the previous checkpoint whole.
+
+Only a record of our format, and a tensors' file that matches its name, is ever replaced or removed.
 """
 
-import hashlib
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -16,16 +16,17 @@ from torch import Tensor, nn
 
 from fastrnn.models.extras import require
 from fastrnn.models.files import InputError, PathLike, blaming, read_json
+from fastrnn.models.output import checksum, is_ours, require_replaceable, write_file
 
 FORMAT = "fastrnn"
 FORMAT_VERSION = 1
 MODEL, TRAINING = "model", "training"
-_DIGITS = 16
 
 
 def write(
     folder: PathLike, name: str, record: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> None:
+    require_writable(folder, name)
     content = require("safetensors.torch").save(
         {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
     )
@@ -33,13 +34,18 @@ def write(
     header = {"format": FORMAT, "format_version": FORMAT_VERSION, "tensors": tensor_path.name}
     text = json.dumps({**header, **record}, indent=1)
     tensor_path.parent.mkdir(parents=True, exist_ok=True)
-    partial = Path(folder, f".{name}.partial")
-    _replace(tensor_path, content, partial)
-    _replace(record_path(folder, name), text.encode(), partial)
+    write_file(tensor_path, content, _matches_its_name, series=name)
+    write_file(record_path(folder, name), text.encode(), _is_record, series=name)
     _remove_tensors(folder, name, but=tensor_path)
 
 
+def require_writable(folder: PathLike, name: str) -> None:
+    """Refuse a folder in which something else has the record's name."""
+    require_replaceable(record_path(folder, name), _is_record)
+
+
 def remove(folder: PathLike, name: str) -> None:
+    require_writable(folder, name)
     record_path(folder, name).unlink(missing_ok=True)
     _remove_tensors(folder, name)
 
@@ -49,7 +55,7 @@ def read(folder: PathLike, name: str) -> tuple[dict[str, Any], dict[str, Tensor]
     if not path.is_file():
         if not Path(folder).is_dir():
             raise InputError(f"{folder} is not a folder; give the one that training wrote")
-        if record_path(folder, TRAINING).is_file():
+        if is_ours(record_path(folder, TRAINING), _is_record):
             raise InputError(f"{folder} has no {path.name} yet: a run saves one when it validates")
         raise InputError(f"{folder} is not a checkpoint folder: it has no {path.name}")
     record = read_json(path)
@@ -108,7 +114,7 @@ class Saveable(nn.Module):
         raise NotImplementedError
 
     def save(self, folder: PathLike) -> None:
-        """Write the model into `folder`, atomically replacing any model there."""
+        """Write the model into `folder`, atomically replacing any that fastrnn saved there."""
         record = {"kind": self.kind, "description": self.describe()}
         write(folder, MODEL, record, distinct_tensors(self))
 
@@ -126,28 +132,21 @@ class Saveable(nn.Module):
 
 
 def _tensor_file(name: str, content: bytes) -> str:
-    return f"{name}-{hashlib.sha256(content).hexdigest()[:_DIGITS]}.safetensors"
+    return f"{name}-{checksum(content)}.safetensors"
+
+
+def _is_record(path: Path) -> bool:
+    match read_json(path):
+        case {"format": marker, "format_version": int(), "tensors": str()}:
+            return marker == FORMAT
+    return False
+
+
+def _matches_its_name(path: Path) -> bool:
+    return path.name == _tensor_file(path.name.rpartition("-")[0], path.read_bytes())
 
 
 def _remove_tensors(folder: PathLike, name: str, but: Path | None = None) -> None:
-    for path in Path(folder).glob(f"{name}-{'[0-9a-f]' * _DIGITS}.safetensors"):
-        if path != but:
+    for path in Path(folder).glob(f"{name}-{'[0-9a-f]' * len(checksum(b''))}.safetensors"):
+        if path != but and is_ours(path, _matches_its_name):
             path.unlink()
-
-
-def _replace(path: Path, content: bytes, partial: Path) -> None:
-    try:
-        with open(partial, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from fastrnn.models import checkpoint
 from fastrnn.models.files import InputError, PathLike
+from fastrnn.models.output import require_replaceable
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ def open_run(
 ) -> Iterator[Run]:
     """Claim `folder` for a run, and join the other processes if `torchrun` started several.
 
-    With `resume`, a run that is already there goes on; with `overwrite` it is replaced.
+    With `resume`, a run that is already there goes on; with `overwrite` it is replaced. A
+    folder in which someone else's file has the name of one of the run's is refused in any case.
     """
     folder, device = Path(folder), choose_device(device)
     rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -89,6 +91,9 @@ def _repeatable() -> Iterator[None]:
 
 def _claim(folder: Path, resume: bool, overwrite: bool, stack: ExitStack) -> bool:
     """Lock the folder until `stack` closes. Returns whether it has a run to go on with."""
+    for name in (checkpoint.TRAINING, checkpoint.MODEL):
+        checkpoint.require_writable(folder, name)
+    require_replaceable(folder / ".lock", lambda _: True)  # Locking changes no regular file.
     folder.mkdir(parents=True, exist_ok=True)
     lock = os.open(folder / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
     stack.callback(os.close, lock)

@@ -1,5 +1,6 @@
 """Words and their ids, in the format of the CS224n course's vocab.json."""
 
+import gzip
 import json
 import unicodedata
 from base64 import b64decode, b64encode
@@ -12,6 +13,7 @@ from typing import Any, Self
 import torch
 
 from fastrnn.models.files import InputError, PathLike, blaming, read_json
+from fastrnn.models.output import write_file
 from fastrnn.models.tokenizer import Tokenizer
 
 MARKERS = ("<pad>", "<s>", "</s>", "<unk>")
@@ -102,7 +104,11 @@ class Vocab:
             return cls.from_json(content)
 
     def save(self, path: PathLike) -> None:
-        Path(path).write_text(json.dumps(self.to_json(), indent=2))
+        """Write a vocab.json. A file that holds anything but a vocabulary is not replaced."""
+        content = json.dumps(self.to_json(), indent=2).encode()
+        if Path(path).suffix == ".gz":
+            content = gzip.compress(content)
+        write_file(Path(path), content, lambda old: Vocab.load(old).to_json() == read_json(old))
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> Self:
