@@ -20,7 +20,7 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **kwargs: Any) -> 
         return
     try:
         # Triton drops assertions without `debug`, which alone would also guard every int32 sum.
-        kernel[grid](*args, **kwargs, debug=True, sanitize_overflow=False)
+        kernel[grid](*args, **kwargs, debug=True, sanitize_overflow=False, enable_fp_fusion=True)
     except InterpreterError as error:
         if _REFUSAL.value in str(error):
             raise IndexError(_REFUSAL.value) from None
@@ -65,4 +65,12 @@ def or_null(tensor: Tensor | None, dtype: torch.dtype, device: torch.device) -> 
 
 @triton.jit
 def given(pointer):
-    return pointer.to(tl.int64) != 0
+    return scalar_mask(pointer.to(tl.int64) != 0)
+
+
+@triton.jit
+def scalar_mask(condition):
+    """A scalar comparison, fit to be broadcast into the mask of a load or a store."""
+    if INTERPRETED:  # It would broadcast in the operands' dtype, which it refuses as a mask.
+        condition = tl.where(condition, True, False)
+    return condition
