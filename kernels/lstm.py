@@ -15,6 +15,9 @@ VARIANTS = ("auto", "step", "block", "cluster", "group")
 # The most memory that inference gives to projected inputs. Longer inputs run in spans of time.
 INFERENCE_BYTES = 256 << 20
 
+# With FASTRNN_LSTM_VARIANT, `Problem::forced_layout` in csrc/cuda/lstm_plan.h. Benchmarks set it.
+LAYOUT = 0
+
 # Rows and sequences are numbered in 32 bits, with room for rounding up.
 _MOST_ROWS = 2**31 - 2**24
 
@@ -50,7 +53,7 @@ def plan(
     report = torch.zeros(len(Plan._fields), dtype=torch.int64, device="cpu")
     shape = {"hidden_size": hidden_size, "batch": max(batch, 1), "directions": directions}
     settings = {"dtype": KERNEL_DTYPES[dtype], "tf32": _SWITCH.fp32_precision == "tf32"}
-    settings.update(steps=steps, backward=backward, variant=_forced(variant))
+    settings.update(steps=steps, backward=backward, variant=_forced(variant), layout=LAYOUT)
     with torch.cuda.device(device if device.type == "cuda" else -1):
         cuda.launch("lstm_plan", device, **shape, **settings, report=report)
     chosen, *sizes = report.tolist()
@@ -95,6 +98,7 @@ def run_pass(
         dtype=KERNEL_DTYPES[x.dtype],
         tf32=switch.fp32_precision == "tf32",
         variant=_forced(),
+        layout=LAYOUT,
         backward=backward,
         inference_bytes=inference_bytes,
         scratch=None,

@@ -95,6 +95,13 @@ FASTRNN_DEVICE void store_if(bool wanted, T* address, T value) {
 #undef FASTRNN_STORE
 }
 
+// Starts bringing the line at `address` into L2, if it is `wanted`.
+FASTRNN_DEVICE void prefetch_if(bool wanted, const void* address) {
+  asm volatile("{\n .reg .pred p;\n setp.ne.b32 p, %0, 0;\n @p prefetch.global.L2 [%1];\n}" ::"r"(
+                   int{wanted}),
+               "l"(__cvta_generic_to_global(address)));
+}
+
 // ---- Asynchronous copies from global to shared memory ----
 
 FASTRNN_DEVICE uint32_t shared_address(const void* pointer) {

@@ -24,11 +24,11 @@ struct Gemm {
   bool add = false;
 };
 
-constexpr int element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+FASTRNN_INLINE constexpr int element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
 // The address `count` elements after `data`.
 template <class Void>
-Void* advanced(Void* data, int64_t count, DType dtype) {
+FASTRNN_INLINE Void* advanced(Void* data, int64_t count, DType dtype) {
   return reinterpret_cast<Void*>(reinterpret_cast<uintptr_t>(data) + count * element_bytes(dtype));
 }
 

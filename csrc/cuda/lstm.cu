@@ -76,7 +76,7 @@ FASTRNN_KERNEL(lstm_plan) {
   const Problem problem{
       args["hidden_size"], args["directions"], planes_for(args["dtype"], args["tf32"]),
       args["batch"],       args["steps"],      args["backward"],
-      args["variant"]};
+      args["variant"],     args["layout"]};
   const auto [variant, team, teams, shape] = plan_for(problem, Stream(args));
   using Report = std::array<int64_t, 5>;
   *static_cast<Report*>(args["report"]) =

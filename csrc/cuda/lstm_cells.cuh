@@ -90,7 +90,8 @@ class Cells {
   Peepholes<float> peepholes_;
 };
 
-// In each step: `compute`, pass on `operand`, `record`, `advance`. After the last: `finish`.
+// In each step: `compute`, `fetch`, pass on `operand`, `record`, `advance`. After the last:
+// `finish`.
 template <int kPlanes>
 class ForwardCells : Cells<1> {
  public:
@@ -108,7 +109,6 @@ class ForwardCells : Cells<1> {
       if (!exists(p, i)) continue;
       const StateScales scales = p.scratch.state_scales[at_sequence(p, i)];
       incoming_[i] = inverse_scale(cursor_.step == 0 ? scales.first : scales.later);
-      later_incoming_[i] = inverse_scale(scales.later);
       outgoing_[i] = scales.later * load(p.state_mask, at_state(p, i), p.dtype, 1);
       c_[i] = p.scratch.carried_c[at_state(p, i)];
       if (cursor_.now[i].real()) inputs_[i] = p.gates[at_token(p, i, 0)];
@@ -128,8 +128,7 @@ class ForwardCells : Cells<1> {
     return {scaled[0], scaled[1]};
   }
 
-  // `sums` are the octet's two strips of the product. With `kPrefetch`, another step will follow.
-  template <bool kPrefetch>
+  // `sums` are the octet's two strips of the product.
   FASTRNN_DEVICE void compute(const Pass& p, const float (&sums)[2][4]) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -140,14 +139,22 @@ class ForwardCells : Cells<1> {
       };
       gates_[i] = {activation(0), activation(1), activation(2), activation(3)};
       old_c_[i] = cut ? 0 : c_[i];
-      incoming_[i] = later_incoming_[i];
-      if (kPrefetch && cursor_.next[i].real()) inputs_[i] = p.gates[at_token(p, i, 1)];
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       float c = old_c_[i];
       const float h = cell_forward<DeviceMath>(gates_[i], c, peepholes_);
       if (cursor_.now[i].real()) h_[i] = h, c_[i] = c;
+    }
+  }
+
+  // Starts the loads of the next step.
+  template <bool kFar>
+  FASTRNN_DEVICE void fetch(const Pass& p) {
+    if (kFar) cursor_.look_ahead(p);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (cursor_.next[i].real()) inputs_[i] = p.gates[at_token(p, i, 1)];
     }
   }
 
@@ -177,7 +184,17 @@ class ForwardCells : Cells<1> {
     }
   }
 
-  FASTRNN_DEVICE void advance(const Pass& p) { cursor_.advance(p); }
+  template <bool kFar>
+  FASTRNN_DEVICE void advance(const Pass& p) {
+    cursor_.template advance<kFar>(p);
+    if (cursor_.step > 1) return;
+    // Reading the later steps' scale again spares two registers.
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (exists(p, i))
+        incoming_[i] = inverse_scale(p.scratch.state_scales[at_sequence(p, i)].later);
+    }
+  }
 
   // In place of `advance`, when the next step belongs to another launch.
   FASTRNN_DEVICE void carry(const Pass& p) const {
@@ -208,7 +225,7 @@ class ForwardCells : Cells<1> {
   }
 
   float row_scales_[kGates];
-  float incoming_[2] = {}, later_incoming_[2] = {}, outgoing_[2] = {};
+  float incoming_[2] = {}, outgoing_[2] = {};
   float c_[2] = {}, h_[2] = {}, old_c_[2];
   Packet<float, 4> bias_ = {}, inputs_[2] = {};
   Gates<float> gates_[2];
@@ -232,6 +249,9 @@ class BackwardCells : Cells<-1> {
     }
     fetch(p);
   }
+
+  // Before the first `advance<true>`.
+  FASTRNN_DEVICE void start_walking(const Pass& p) { cursor_.look_ahead(p); }
 
   // The product of the step after this one. A sequence without that step keeps its grad_hn.
   FASTRNN_DEVICE void receive(Packet<float, 2> sums) {
@@ -292,9 +312,12 @@ class BackwardCells : Cells<-1> {
     });
   }
 
+  template <bool kFar>
   FASTRNN_DEVICE void advance(const Pass& p) {
-    cursor_.advance(p);
+    cursor_.template advance<kFar>(p);
+    if (kFar) cursor_.look_ahead(p);
     fetch(p);
+    if (kFar) prefetch(p);
   }
 
   // In place of `advance`, when the next step belongs to another launch.
@@ -337,6 +360,21 @@ class BackwardCells : Cells<-1> {
     } else {
       fetch_grad_h(static_cast<const uint16_t*>(p.each_h));
     }
+  }
+
+  // Registers hold only this step's inputs, too late to hide DRAM. The next step's go to L2.
+  FASTRNN_DEVICE void prefetch(const Pass& p) const {
+#ifndef NO_PREFETCH
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Visit next = cursor_.next[i];
+      prefetch_if(next.real(), p.gates + at_token(p, i, 1));
+      prefetch_if(next.real(), p.old_c + at_token(p, i, 1));
+      const int64_t at = at_row(p, next.row());
+      prefetch_if(next.real() && p.each_h, advanced(p.each_h, at, p.dtype));
+      if (p.each_c) prefetch_if(next.real(), advanced(p.each_c, at, p.dtype));
+    }
+#endif
   }
 
   // Rare, so it waits for its loads and takes no registers for a prefetch.

@@ -24,7 +24,7 @@ class Cursor {
       position_[i] = mine.first_position + (backwards ? mine.steps - 1 - step : step);
       last[i] = visit(p, i, -1);
       now[i] = visit(p, i, 0);
-      next[i] = visit(p, i, 1);
+      later_[i] = next[i] = visit(p, i, 1);
     }
   }
 
@@ -38,10 +38,12 @@ class Cursor {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       steps_[i] = 0;
-      last[i] = now[i] = next[i] = {};
+      last[i] = now[i] = next[i] = later_[i] = {};
     }
   }
 
+  // With `kFar`, `next` is stale until `look_ahead`. That takes two more registers.
+  template <bool kFar>
   FASTRNN_DEVICE void advance(const Pass& p) {
     step += kStride;
 #pragma unroll
@@ -49,7 +51,16 @@ class Cursor {
       position_[i] += stride_;
       last[i] = now[i];
       now[i] = next[i];
-      next[i] = visit(p, i, 1);
+      if (!kFar) next[i] = visit(p, i, 1);
+    }
+  }
+
+  // Once in each step, beside its other loads: a warp that waits for one load waits for them all.
+  FASTRNN_DEVICE void look_ahead(const Pass& p) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      next[i] = later_[i];
+      later_[i] = visit(p, i, 2);
     }
   }
 
@@ -67,6 +78,7 @@ class Cursor {
 
   // Unsigned 32-bit indices make an address in one or two instructions.
   uint32_t stride_, steps_[2], position_[2];
+  Visit later_[2];
 };
 
 }  // namespace fastrnn::lstm

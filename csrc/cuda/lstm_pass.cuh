@@ -138,7 +138,7 @@ struct Pass : LstmLayout {
 
   // All spans of a layer must come to one plan, because they share the scratch memory.
   Problem problem() const {
-    return {hidden, directions, planes, batch, first_span, backward, forced};
+    return {hidden, directions, planes, batch, first_span, backward, forced, args["layout"]};
   }
 };
 

@@ -178,7 +178,7 @@ FASTRNN_DEVICE void step_forward(const Pass& p, const Patch& patch, int step, in
   float sums[2][4] = {};
 #pragma unroll
   for (int s = 0; s < 2; ++s) patch.add_sums(sums[s], 2 * octet + s);
-  cells.template compute<false>(p, sums);
+  cells.compute(p, sums);
   write_octet(chunks, octet, cells.operand());
   cells.record(p);
   cells.carry(p);

@@ -32,6 +32,7 @@ struct Problem {
   int64_t batch, steps;
   bool backward;
   Variant forced;
+  int forced_layout;  // Unless 0: the warps of a block, or the number of an arrangement, from 1.
 
   int64_t tiles() const { return ceil_div(batch, kTile); }
   int64_t jobs() const { return tiles() * directions; }
@@ -116,11 +117,17 @@ Plan choose_plan(const Problem& problem, const DeviceLimits& limits, Resident re
     return problem.forced == Variant::kAny || problem.forced == variant;
   };
   Plan best{Variant::kStep, {}, 0, choose_arrangement(problem.step(), limits)};
+  if (problem.forced == Variant::kStep && problem.forced_layout) {
+    best.arrangement = kArrangements[(problem.forced_layout - 1) % std::size(kArrangements)];
+  }
   double fewest = (problem.steps + 1) * launch_cycles(problem.step(), limits, best.arrangement);
-  if (!allowed(Variant::kStep)) fewest = INFINITY;
+  if (!allowed(Variant::kStep) ||
+      best.arrangement.shared_bytes(problem.planes) > limits.shared_bytes)
+    fewest = INFINITY;
 
   const auto consider = [&](const Team& team) {
     if (!allowed(team.variant) || team.shared_bytes(problem.backward) > limits.shared_bytes) return;
+    if (problem.forced_layout && problem.forced_layout != team.warps) return;
     const int count = resident(team);
     const double estimate = count ? team_cycles(problem, limits, team, count) : INFINITY;
     if (estimate >= fewest) return;

@@ -78,6 +78,9 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSM)
     lstm_team_backward(const __grid_constant__ TeamPass p) {
   constexpr int kPlanes = Shape::kPlanes, kWarps = Shape::kWarps;
   constexpr bool kAlone = Shape::kAlone;
+  constexpr bool kFar = Shape::kVariant != Variant::kGroup;  // A group's exchange hides DRAM.
+  // Where registers allow, dz is stored while the sums travel.
+  constexpr bool kRecordsLate = !kAlone && kWarps == 4 && kPlanes == 1;
   constexpr int kBatch = kAlone ? 2 : Shape::kVariant == Variant::kCluster ? 4 : 16;
   const Team team{Shape::kVariant, kPlanes, kAlone ? p.plan.team.warps : kWarps,
                   kAlone ? 1 : p.plan.team.blocks};
@@ -108,20 +111,22 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSM)
       });
   BackwardCells<kPlanes> cells(p, {p, job.direction, job.tile, job.steps - 1},
                                rank * team.warps + warp());
+  if (kFar) cells.start_walking(p);
 #pragma unroll 1
   for (int remaining = job.steps; remaining > 0; --remaining) {
     Chunk<kPlanes>* dz = buffers + exchange.parity() * kWarps;
     cells.compute(p, dz[warp()]);
-    cells.record(p);
+    if (!kRecordsLate) cells.record(p);
     sync_block();  // Also puts all reads of the last inbox before anything this block now sends.
     // The next step's loads hide behind a lone block's product, or behind a team's exchange.
     if constexpr (kAlone) {
-      cells.advance(p);
+      cells.template advance<kFar>(p);
       multiply_alone<Shape>(exchange, weights, dz, team);
     } else {
       multiply_together<Shape>(exchange, weights, dz, team, rank);
       exchange.close();
-      cells.advance(p);
+      if (kRecordsLate) cells.record(p);
+      cells.template advance<kFar>(p);
     }
     cells.receive(add_sources<kBatch>(exchange.receive_sums(), team));
   }

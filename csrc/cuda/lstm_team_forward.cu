@@ -40,6 +40,7 @@ template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSM)
     lstm_team_forward(const __grid_constant__ TeamPass p) {
   constexpr int kPlanes = Shape::kPlanes, kHeld = Shape::kHeld;
+  constexpr bool kFar = !Shape::kAlone;  // An exchange between blocks empties L1.
   const Team team{Shape::kVariant, kPlanes, p.plan.team.warps,
                   Shape::kAlone ? 1 : p.plan.team.blocks};
   const int index = block_index() / team.blocks, rank = block_index() % team.blocks;
@@ -67,13 +68,16 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSM)
   for (int remaining = job.steps; remaining > 0; --remaining) {
     float sums[2][4] = {};
     multiply(sums, weights, exchange.template receive_chunks<kPlanes>(team.octets()), chunks);
-    cells.template compute<true>(p, sums);
+    cells.compute(p, sums);
+    // A group's signal would wait for the loads, and its exchange is long enough to hide them.
+    if (Shape::kVariant != Variant::kGroup) cells.template fetch<kFar>(p);
     if (remaining > 1) {
       exchange.broadcast(octet, cells.operand());
       exchange.close();
     }
+    if (Shape::kVariant == Variant::kGroup) cells.template fetch<kFar>(p);
     cells.record(p);  // While h travels.
-    cells.advance(p);
+    cells.template advance<kFar>(p);
   }
   cells.finish(p);
   exchange.leave();

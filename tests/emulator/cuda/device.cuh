@@ -96,6 +96,10 @@ void store_if(bool wanted, T* address, T value) {
   if (wanted) *address = value;
 }
 
+inline void prefetch_if(bool wanted, const void* address) {
+  if (wanted) (void)*static_cast<const volatile char*>(address);
+}
+
 inline void copy_async(void* shared, const void* global, bool valid = true) {
   emulator::copy_async(shared, global, valid);
 }
