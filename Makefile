@@ -2,12 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build test sanitize bench lint format gpu release
+.PHONY: upgrade build test sanitize bench lint format gpu release
 
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[test,lint]'
+# A .venv that another Python made is replaced.
+.venv/installed: pyproject.toml .python-version
+	[ -x $(BIN)/pip ] && [ "$$($(BIN)/python -V)" = "$$($(PYTHON) -V)" ] || $(PYTHON) -m venv --clear .venv
+	$(BIN)/pip install --upgrade pip
+	$(BIN)/pip install --upgrade --upgrade-strategy eager --editable '.[test,lint]'
 	touch $@
+
+# The latest release of every library and tool, on PYTHON.
+upgrade:
+	$(MAKE) --always-make .venv/installed
 
 # Incremental: ninja recompiles only what changed.
 build: .venv/installed
@@ -15,6 +21,8 @@ build: .venv/installed
 
 test: build
 	$(BIN)/python -m pytest
+	@$(BIN)/python -c 'import onnxruntime' 2>/dev/null || echo "Left out: the benchmarks' tests \
+	against ONNX Runtime, which is not installed. It has no build for Python 3.15."
 
 sanitize: build
 	.ci/sanitize $(abspath $(BIN)/python) 40 16

@@ -167,4 +167,11 @@ class NinjaBuild(build_ext):
         build("link", f"{extension.name}.so", objects, linker)
 
 
-setup(ext_modules=CPU_EXTENSIONS + CUDA_EXTENSIONS, cmdclass={"build_ext": NinjaBuild})
+setup(
+    ext_modules=CPU_EXTENSIONS + CUDA_EXTENSIONS,
+    cmdclass={"build_ext": NinjaBuild},
+    # An offline build uses whichever setuptools is there. One before 77 would refuse a licence
+    # expression in pyproject.toml. Here it reads the first argument, and later ones the second.
+    license="Apache-2.0",
+    license_expression="Apache-2.0",
+)

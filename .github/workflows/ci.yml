@@ -9,10 +9,14 @@ jobs:
   test:
     runs-on: ubuntu-24.04
     timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.14", "3.15"]  # ONNX Runtime has no build for 3.15.
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
       # The runner has no nvcc, so the CUDA kernels are emulated here but not compiled.
       - run: .ci/run
