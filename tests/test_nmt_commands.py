@@ -76,7 +76,7 @@ def translate(nmt, trained, tmp_path):
 
 
 def test_the_example_learns(nmt):
-    assert int(nmt("example").out.splitlines()[-1].split()[0]) >= 190
+    assert int(nmt("example").out.splitlines()[-1].split()[0]) >= 197
 
 
 def test_order_and_blank_lines_are_kept(translate, trained):

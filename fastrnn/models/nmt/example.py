@@ -7,7 +7,7 @@ from fastrnn.models.nmt.options import Config
 from fastrnn.models.options import Settings
 
 CONFIG = Config(embed_size=64, hidden_size=64, dropout=0.1, embedding_dropout=0, encoder_dropout=0)
-SETTINGS = Settings(epochs=3, learning_rate=1e-2, cooldown=0.5)
+SETTINGS = Settings(epochs=5, learning_rate=1e-2, decay=1.0, cooldown=0.5)
 
 _GERMAN = (
     "ein zwei drei vier fünf sechs sieben acht neun",
