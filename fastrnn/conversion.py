@@ -29,7 +29,7 @@ def convert(model: nn.Module) -> Any:
 
 
 def revert(model: nn.Module) -> Any:
-    """The inverse of `convert`: the way to ONNX, TorchScript and dynamic quantisation.
+    """The inverse of `convert`: the way to tools that know only `nn.LSTM`, such as ONNX export.
 
     A module that uses an option which `nn.LSTM` lacks is left alone, and a warning names it.
     """

@@ -272,8 +272,15 @@ class TestRevertLeadsTo:
         model.layers[0] = LSTM(3, 4, 2, bidirectional=True).eval()
         return fastrnn.revert(copy.deepcopy(model)), model(X)
 
-    def test_torchscript(self, models):
-        assert_close(torch.jit.script(models[0])(X), models[1])
+    def test_a_program_that_needs_no_fastrnn(self, models):
+        if hasattr(torch.jit, "script"):
+            program = torch.jit.script(models[0])
+            graph = program.inlined_graph
+        else:  # The manual says which torch has no TorchScript, and offers this instead.
+            program = torch.export.export(models[0], (X,)).module()
+            graph = program.graph
+        assert "aten::lstm" in str(graph) or "aten.lstm" in str(graph)
+        assert_close(program(X), models[1])
 
     def test_dynamic_quantisation(self, models):
         quantised = torch.ao.quantization.quantize_dynamic(models[0], {nn.LSTM})
