@@ -4,9 +4,10 @@ NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '
 
 .PHONY: upgrade build test sanitize bench lint format gpu release
 
-# A .venv that another Python made is replaced.
+# A .venv that this rule made with another Python is replaced.
 .venv/installed: pyproject.toml .python-version
-	[ -x $(BIN)/pip ] && [ "$$($(BIN)/python -V)" = "$$($(PYTHON) -V)" ] || $(PYTHON) -m venv --clear .venv
+	[ ! -e $@ ] || [ "$$($(BIN)/python -V)" = "$$($(PYTHON) -V)" ] || $(PYTHON) -m venv --clear .venv
+	[ -x $(BIN)/pip ] || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --upgrade pip
 	$(BIN)/pip install --upgrade --upgrade-strategy eager --editable '.[test,lint]'
 	touch $@
