@@ -1,18 +1,23 @@
 """Argument checks that several ops share. Each error names the argument and what was received."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastrnn._private import mark_if_converted, traced_copy
+from fastrnn._storage import check_storage
+
 Indices = Tensor | Sequence[Any]
 
 
 def as_indices(name: str, value: Indices) -> Tensor:
     """An integer tensor or a (nested) list of integers as an int64 tensor, on its own device."""
-    if not isinstance(value, Tensor):
+    if isinstance(value, Tensor):
+        check_storage(name, value)
+    else:
         try:
             value = torch.as_tensor(value)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -26,14 +31,22 @@ def as_indices(name: str, value: Indices) -> Tensor:
     return value.long()
 
 
+def indices_on(
+    name: str, value: Indices, device: torch.device, check: Callable[[Tensor], None] | None = None
+) -> Tensor:
+    """An op's argument as an int64 tensor on `device`. `check` sees it if it leaves the host."""
+    if type(value) is Tensor and value.dtype == torch.int64 and value.device == device:
+        return value
+    tensor = as_indices(name, value)
+    if tensor.device != device:
+        if check and host_can_read(tensor):
+            check(tensor)
+        tensor = move(tensor, device)
+    return mark_if_converted(tensor, value)
+
+
 def as_lengths(lengths: Indices, limit: int, device: torch.device) -> Tensor:
-    """Lengths as an int64 tensor on `device`, checked on the way if they leave the host."""
-    lengths = as_indices("lengths", lengths)
-    if lengths.device == device:
-        return lengths
-    if host_can_read(lengths):
-        check_lengths(lengths, limit)
-    return move(lengths, device)
+    return indices_on("lengths", lengths, device, lambda tensor: check_lengths(tensor, limit))
 
 
 def host_can_read(tensor: Tensor) -> bool:
@@ -46,9 +59,14 @@ def host_can_read(tensor: Tensor) -> bool:
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy to `device`. Only a copy from pageable host memory is safe without waiting for it."""
-    pageable = tensor.is_cpu and (torch.compiler.is_compiling() or not tensor.is_pinned())
-    return tensor.to(device, non_blocking=pageable)
+    """Copy to `device`. From the host that waits for nothing, and `tensor` is free at once."""
+    if tensor.is_cpu and device.type != "cpu":
+        # A GPU reads pinned memory later, when the caller may have refilled it. A copy is pageable.
+        if torch.compiler.is_compiling():
+            tensor = tensor if tensor.requires_grad else traced_copy(tensor)
+        elif tensor.is_pinned():
+            tensor = tensor.clone()
+    return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
 def check_range(name: str, value: float, least: float, most: float) -> None:

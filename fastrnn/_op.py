@@ -23,6 +23,8 @@ from torch.autograd import _profiler_enabled, forward_ad
 from torch.compiler import is_compiling
 
 from fastrnn import _backend
+from fastrnn._private import private_indices
+from fastrnn._storage import any_freed, check_storages, check_storages_in_backward
 
 Outputs = tuple[Any, ...]
 
@@ -36,7 +38,8 @@ class Gradient:
     Each of those arguments is a tensor, None, or a list of tensors. With lists spliced in, they are
     the op's *leaves*.
 
-    save: (arguments, results) -> (tensors to keep, anything else to keep).
+    save: (arguments, results) -> (tensors to keep, anything else to keep). Of the integer and
+        boolean tensors, private copies are kept.
     backward: (kept tensors, the rest, a gradient or None for each output, whether each leaf needs a
         gradient) -> a gradient or None for each leaf. At least one output has a gradient.
     """
@@ -48,7 +51,7 @@ class Gradient:
 
     def keep(self, ctx: Any, inputs: Sequence[Any], results: Outputs) -> None:
         tensors, ctx.rest = self.save(inputs, results)
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*private_indices(tensors))
         if len(results) > self.outputs:
             ctx.mark_non_differentiable(*results[self.outputs :])
         ctx.set_materialize_grads(False)
@@ -132,14 +135,7 @@ class Op:
             return self._refer(args)
         if is_compiling():
             return self._dispatch(args)
-        tensors = []
-        for slot in self._tensor_slots:
-            if (tensor := args[slot]) is not None:
-                tensors.append(tensor)
-        for slot in self._list_slots:
-            for tensor in args[slot]:
-                if tensor is not None:
-                    tensors.append(tensor)
+        tensors = self._readable_tensors(args)
         tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
         if tracked and self.gradient is None:
             return self._refer(args)
@@ -161,15 +157,51 @@ class Op:
         self.check_values(*args)
         raise refusal
 
+    def _readable_tensors(self, args: Sequence[Any]) -> list[Tensor]:
+        """The tensors among `args`. Raises if the storage of one was freed."""
+        tensors = []
+        for slot in self._tensor_slots:
+            if (tensor := args[slot]) is not None:
+                tensors.append(tensor)
+        for slot in self._list_slots:
+            for tensor in args[slot]:
+                if tensor is not None:
+                    tensors.append(tensor)
+        if any_freed(tensors):
+            check_storages(self._by_name(args))
+        return tensors
+
+    def _by_name(self, args: Sequence[Any]) -> dict[str, Any]:
+        named: dict[str, Any] = {}
+        for argument, value in zip(self.overload._schema.arguments, args, strict=True):
+            if isinstance(value, list):
+                named |= {f"{argument.name}[{i}]": item for i, item in enumerate(value)}
+            else:
+                named[argument.name] = value
+        return {f"{name} in {self.name}": value for name, value in named.items()}
+
     def _has_kernels(self, args: Sequence[Any]) -> bool:
         like = args[0][0] if 0 in self._list_slots else args[0]
         return _backend.has_kernels(like.device, like.dtype, self.needs_cuda_build)
 
     def _refer(self, args: Sequence[Any]) -> Outputs:
+        eager = not is_compiling()
+        if eager:
+            self._readable_tensors(args)
         self.check_shapes(*args)
-        if not is_compiling():
+        if eager:
             self.check_values(*args)
-        return self.reference(*args)
+        tracked = torch.is_grad_enabled() and (
+            torch._C._are_functorch_transforms_active()  # vmap hides `requires_grad`.
+            or any(isinstance(item, Tensor) and item.requires_grad for item in _splice(args))
+        )
+        if not tracked:
+            return self.reference(*args)
+        private = [private_indices(a) if isinstance(a, list) else a for a in private_indices(args)]
+        results = self.reference(*private)
+        if eager:
+            check_storages_in_backward(_splice(results), self._by_name(private))
+        return results
 
     def _dispatch(self, args: Sequence[Any]) -> Outputs:
         results = self.overload(*args)
@@ -181,6 +213,7 @@ class Op:
                 f"fastrnn::{self.name} has no kernel for this dtype and device; the functions in "
                 "`fastrnn` accept them"
             )
+        self._readable_tensors(args)
         return _unwrap(self.launch(args))
 
     def _faked(self, *args: Any) -> Any:
@@ -197,7 +230,7 @@ def wants_reference() -> bool:
     )
 
 
-def may_overwrite_saved(tensors: Iterable[Tensor | None]) -> bool:
+def may_overwrite_saved(tensors: Sequence[Tensor | None]) -> bool:
     """Whether this backward pass is the last to read its saved results, and may skip its `Op`."""
     return not (
         torch.is_grad_enabled()
@@ -205,6 +238,7 @@ def may_overwrite_saved(tensors: Iterable[Tensor | None]) -> bool:
         or is_compiling()
         or torch._C._autograd._get_current_graph_task_keep_graph()
         or _watched([tensor for tensor in tensors if tensor is not None])
+        or any_freed(tensors)  # The op names it.
     )
 
 
@@ -221,9 +255,33 @@ def reference_gradients(
         outputs = function(*(values.get(i) for i in range(len(leaves))))
         return [output for output, grad in zip(outputs, grads, strict=False) if grad is not None]
 
-    pullback = torch.func.vjp(used_outputs, present)[1]
-    (found,) = pullback([grad for grad in grads if grad is not None])
+    upstream = [grad for grad in grads if grad is not None]
+    if is_compiling() or torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        (found,) = torch.func.vjp(used_outputs, present)[1](upstream)
+    else:
+        found = _autograd_vjp(used_outputs, present, upstream)
     return [found.get(i) for i in range(len(leaves))]
+
+
+def _autograd_vjp(
+    function: Callable[..., list[Tensor]], leaves: dict[int, Tensor], upstream: list[Tensor]
+) -> dict[int, Tensor]:
+    """For use under hooks on saved tensors, such as `save_on_cpu`, which `torch.func` refuses."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # A view for each, since one tensor may be two of the leaves.
+        own = {
+            i: leaf.view_as(leaf)
+            if again and leaf.requires_grad
+            else leaf.detach().requires_grad_()
+            for i, leaf in leaves.items()
+        }
+        pairs = zip(function(own), upstream, strict=True)
+        outputs, grads = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)
+        found = torch.autograd.grad(
+            outputs, list(own.values()), grads, create_graph=again, materialize_grads=True
+        )
+    return dict(zip(own, found, strict=True))
 
 
 def autocasts(tensor: Tensor) -> bool:
@@ -237,7 +295,7 @@ def autocasts(tensor: Tensor) -> bool:
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:
     """The tensors as autocast would hand them to a matrix product. The first sets the device."""
-    if not autocasts(tensors[0]):
+    if not autocasts(tensors[0]) or any_freed(tensors):  # The op names a freed one.
         return tensors
     dtype = torch.get_autocast_dtype(tensors[0].device.type)
     return tuple(

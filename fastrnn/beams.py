@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastrnn._checks import check_count, check_number
+from fastrnn._storage import check_storage
 
 WIDEST_BEAM = 2048  # As kLargestK in csrc/common/kmax.h.
 LONGEST_HYPOTHESIS = 16384
@@ -87,6 +88,7 @@ class Beams(NamedTuple):
     @property
     def live(self) -> Tensor:
         """`[B, K]`, True where a slot holds a hypothesis."""
+        check_storage("scores", self.scores)
         return self.scores != -torch.inf
 
     def done(self) -> bool:
@@ -97,6 +99,8 @@ class Beams(NamedTuple):
         """Each search's finished hypotheses, best first. If it has none, its live ones."""
         width, n_best = self.scores.shape[1], self.endings.shape[1]
         pairs = [part for step in self.history for part in step]
+        for tensor in (self.scores, self.finished_scores, self.endings, *pairs):
+            check_storage("a tensor of these Beams", tensor)
         trails = torch.stack(pairs, 1).cpu().numpy() if pairs else [()] * len(self.scores)
         cut_scores = self.scores[:, :n_best] / max(self.length, 1) ** self.length_penalty
         results = []

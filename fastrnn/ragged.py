@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
+from fastrnn import _reentrant
 from fastrnn._checks import (
     Indices,
     as_indices,
@@ -22,8 +24,12 @@ from fastrnn._checks import (
     host_can_read,
     move,
 )
+from fastrnn._private import traced_copy
+from fastrnn._storage import any_freed, check_storage, check_storages
 
 
+# FSDP and DistributedDataParallel look for tensors in dataclasses, but not in every pytree.
+@dataclass(init=False, repr=False, eq=False, match_args=False)
 class Ragged:
     """Row `r` is `values[offsets[r]:offsets[r + 1]]`.
 
@@ -32,11 +38,24 @@ class Ragged:
         offsets: `[rows + 1]` integers that rise from 0 to `len(values)`. Their values are checked
             by the ops that read them, so that building a `Ragged` never waits for a device.
         max_length: a bound on the length of a row, if one is known.
+        known_max_length: the same under its field's name, which `dataclasses.replace` passes.
     """
 
-    __slots__ = ("known_max_length", "offsets", "values")
+    __slots__ = ("_checkpointed", "known_max_length", "offsets", "values")
 
-    def __init__(self, values: Tensor | Ragged, offsets: Indices, max_length: int | None = None):
+    values: Any
+    offsets: Tensor
+    known_max_length: int | None
+
+    def __init__(
+        self,
+        values: Tensor | Ragged,
+        offsets: Indices,
+        max_length: int | None = None,
+        *,
+        known_max_length: int | None = None,
+    ) -> None:
+        max_length = known_max_length if max_length is None else max_length
         if not isinstance(values, (Tensor, Ragged)):
             raise TypeError(f"values must be a tensor or a Ragged, got {type(values).__name__}")
         if isinstance(values, Tensor) and values.dim() == 0:
@@ -49,11 +68,30 @@ class Ragged:
         if device != values.device:
             if host_can_read(offsets):
                 check_offsets("offsets", offsets, len(values), max_length)
-                max_length = _longest(offsets.diff())
+                max_length = _longest(offsets.diff()) if max_length is None else max_length
             offsets = move(offsets, values.device)
-        self.values: Any = values
-        self.offsets = offsets
-        self.known_max_length = max_length
+        self._fill(values, offsets, max_length)
+
+    def _fill(self, values: Tensor | Ragged, offsets: Tensor, max_length: int | None) -> None:
+        self.offsets, self.known_max_length = offsets, max_length
+        if (
+            not torch.is_grad_enabled()
+            and _reentrant.in_checkpoint_that_needs_gradients()
+            and isinstance(values, Tensor)
+            and values.is_floating_point()
+        ):
+            self._checkpointed = values  # With its slot empty, `values` goes through __getattr__.
+        else:
+            self.values = values
+
+    if not TYPE_CHECKING:  # It would let any misspelt attribute pass.
+
+        def __getattr__(self, name: str) -> Tensor:
+            if name != "values":
+                raise AttributeError(f"'Ragged' object has no attribute {name!r}")
+            if torch.is_grad_enabled() and not self._checkpointed.requires_grad:
+                raise RuntimeError(_reentrant.ADVICE)
+            return self._checkpointed
 
     @classmethod
     def from_lengths(cls, values: Tensor | Ragged, lengths: Indices) -> Ragged:
@@ -73,16 +111,14 @@ class Ragged:
         """The first `lengths[r]` entries of each row of `x`, which is `[rows, steps, ...]`."""
         if x.dim() < 2:
             raise ValueError(f"x must have shape [rows, steps, ...], got {list(x.shape)}")
+        check_storage("x", x)
         lengths = as_indices("lengths", lengths)
         check_tensor("lengths", lengths, x.shape[:1], torch.int64, lengths.device)
         if not torch.compiler.is_compiling():
             check_lengths(lengths, x.shape[1])
         real = torch.arange(x.shape[1], device=lengths.device) < lengths[:, None]
         tokens = move(real.flatten().nonzero()[:, 0], x.device)
-        ragged = cls.from_lengths(x.flatten(0, 1).index_select(0, tokens), lengths)
-        if ragged.known_max_length is None:
-            ragged.known_max_length = x.shape[1]
-        return ragged
+        return cls.from_lengths(x.flatten(0, 1).index_select(0, tokens), lengths)
 
     @classmethod
     def from_list(cls, tensors: Sequence[Any]) -> Ragged:
@@ -91,6 +127,8 @@ class Ragged:
             raise ValueError("from_list needs at least one tensor, to know the dtype and shape")
         lengths = [len(row) for row in tensors]
         if isinstance(tensors[0], Tensor):
+            if any_freed(tensors):
+                check_storages({f"tensors[{i}]": row for i, row in enumerate(tensors)})
             return cls.from_lengths(torch.cat(list(tensors)), lengths)
         return cls.from_lengths(cls.from_list([row for rows in tensors for row in rows]), lengths)
 
@@ -99,7 +137,10 @@ class Ragged:
         """The sequences of `packed`, in their original order."""
         steps = cls.from_lengths(packed.data, packed.batch_sizes)
         step, rank = steps.coordinates()
-        row = rank if packed.sorted_indices is None else packed.sorted_indices[rank]
+        row = rank
+        if packed.sorted_indices is not None:
+            check_storage("sorted_indices", packed.sorted_indices)
+            row = _for_backward(packed.sorted_indices, packed.data)[rank]
         offsets = pad(row.bincount().cumsum(0), (1, 0))
         values = torch.empty_like(packed.data).index_copy(0, offsets[row] + step, packed.data)
         return cls(values, offsets, len(steps))
@@ -116,6 +157,7 @@ class Ragged:
 
     @property
     def lengths(self) -> Tensor:
+        check_storage("offsets", self.offsets)
         return self.offsets.diff()
 
     @property
@@ -152,17 +194,28 @@ class Ragged:
         if not shape or shape[0] != self.values.shape[0]:
             wanted = (self.values.shape[0], *shape[1:])
             check_tensor("values", values, wanted, values.dtype, values.device)
-        return Ragged(values, self.offsets, self.known_max_length)
+        if not isinstance(values, Tensor) or values.device != self.offsets.device or not shape:
+            return Ragged(values, self.offsets, self.known_max_length)
+        ragged = object.__new__(Ragged)  # Every op ends here, and these offsets need no checks.
+        ragged._fill(values, self.offsets, self.known_max_length)
+        return ragged
 
     def to(self, *args: Any, **kwargs: Any) -> Ragged:
         """As `Tensor.to`. The offsets follow the values' device."""
+        check_storage("values", self.values)
         return Ragged(self.values.to(*args, **kwargs), self.offsets, self.known_max_length)
+
+    def pin_memory(self) -> Ragged:
+        """With pinned values, for `DataLoader(pin_memory=True)`."""
+        check_storage("values", self.values)
+        return Ragged(self.values.pin_memory(), self.offsets, self.known_max_length)
 
     def coordinates(self) -> tuple[Tensor, Tensor]:
         """For each of the values, its row and its position in that row."""
         self._check()
-        row = row_of_each(self.offsets, len(self.values))
-        return row, torch.arange(len(self.values), device=self.device) - self.offsets[row]
+        offsets = _for_backward(self.offsets, self.innermost.values)
+        row = row_of_each(offsets, len(self.values))
+        return row, torch.arange(len(self.values), device=self.device) - offsets[row]
 
     def to_padded(self, padding_value: float = 0) -> Tensor:
         """`[rows, max_length, ...]`, with one more axis for each level of nesting."""
@@ -207,6 +260,7 @@ class Ragged:
         return self.values
 
     def _check(self) -> None:
+        check_storages({"values": self.values, "offsets": self.offsets})
         if host_can_read(self.offsets):
             check_offsets("offsets", self.offsets, len(self.values), self.known_max_length)
         else:
@@ -219,6 +273,12 @@ def row_of_each(offsets: Tensor, total: int) -> Tensor:
     """The row that each of `total` values belongs to."""
     index = torch.arange(total, device=offsets.device)
     return torch.searchsorted(offsets.contiguous(), index, right=True) - 1
+
+
+def _for_backward(indices: Tensor, values: Tensor) -> Tensor:
+    """A compiled backward pass may derive positions from `indices` again, so it gets a copy."""
+    tracked = torch.compiler.is_compiling() and torch.is_grad_enabled() and values.requires_grad
+    return traced_copy(indices) if tracked else indices
 
 
 def _longest(lengths: Tensor) -> int:

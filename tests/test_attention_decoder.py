@@ -69,7 +69,7 @@ def test_dropout_rate(rate):
 @pytest.mark.compile
 def test_dropout_compiles():
     def run(*args):
-        return attention_decoder(*args, dropout=0.5, training=True).values
+        return attention_decoder(*args, dropout=0.5).values
 
     args = decoder(2, 40, [9, 16], [3, 2])()
     out = torch.compile(run, fullgraph=True, dynamic=True, backend="aot_eager")(*args)
@@ -78,7 +78,7 @@ def test_dropout_compiles():
 
 def test_no_dropout_unless_training():
     args, state = small(), torch.get_rng_state()
-    out = attention_decoder(*args, dropout=0.5).values
+    out = attention_decoder(*args, dropout=0.5, training=False).values
     assert torch.equal(out, attention_decoder(*args).values)
     assert torch.equal(torch.get_rng_state(), state)
 

@@ -30,11 +30,11 @@ def test_golden(backend, case):
     assert_golden(x.grad, case["grad_x"])
 
 
-@pytest.mark.parametrize("mask_shape", [(3, 7), (7,), (3, 1, 1, 7), (2, 4, 7), (3, 2, 4, 7)])
+@pytest.mark.parametrize("mask_shape", [(1, 1, 1, 7), (3, 1, 1, 7), (1, 2, 4, 7), (3, 2, 4, 7)])
 def test_agrees_with_torch_softmax(backend, mask_shape):
     scores, mask = torch.randn(3, 2, 4, 7), torch.rand(mask_shape) < 0.5
     mask[..., 3] = False
-    filled = scores.masked_fill(mask[:, None, None] if mask.dim() == 2 else mask, -inf)
+    filled = scores.masked_fill(mask, -inf)
     weights = masked_softmax(scores.to(backend.device), padding_mask=mask)
     assert_close(weights.cpu(), filled.softmax(-1))
 
@@ -115,10 +115,12 @@ SCORES = torch.zeros(2, 3, 4)
         (SCORES, {"lengths": [[1, 1, 1], [1, -1, 1]]}, ValueError, r"lengths\[1, 1\] is -1"),
         (SCORES, {"lengths": [3.9, 1.2]}, TypeError, "lengths must hold integers"),
         (SCORES, {"lengths": [1]}, ValueError, r"lengths must have shape \[2\]"),
-        (SCORES, {"padding_mask": torch.zeros(2, 4)}, TypeError, "padding_mask must have dtype"),
+        (SCORES, {"padding_mask": torch.zeros(2, 1, 4)}, TypeError, "padding_mask must have dtype"),
         (SCORES, {"padding_mask": [[True]]}, TypeError, "padding_mask must be a tensor"),
-        (SCORES, {"padding_mask": torch.zeros(3, 4).bool()}, ValueError, r"must be \[B, S\]"),
-        (SCORES, {"padding_mask": torch.zeros(1, 2, 3, 4).bool()}, ValueError, "broadcast"),
+        (SCORES, {"padding_mask": torch.zeros(3, 1, 4).bool()}, ValueError, "must broadcast"),
+        (SCORES, {"padding_mask": torch.zeros(2, 4).bool()}, ValueError, r"mask\[:, None\]"),
+        (SCORES, {"padding_mask": torch.zeros(4).bool()}, ValueError, "as many axes"),
+        (SCORES, {"padding_mask": torch.zeros(1, 2, 3, 4).bool()}, ValueError, "as many axes"),
         (Ragged(torch.zeros(3), [0, 3]), {"lengths": [1]}, ValueError, "must be None"),
         (Ragged(torch.zeros(3, 2), [0, 3]), {}, ValueError, "scores.values must have shape"),
         (Ragged(torch.zeros(3), [1, 3]), {}, ValueError, r"scores.offsets\[0\] is 1"),

@@ -118,3 +118,22 @@ BAD_INPUT = {
 def test_bad_input_names_its_cause(message):
     with pytest.raises((ValueError, TypeError), match=message):
         BAD_INPUT[message]()
+
+
+@pytest.mark.compile
+def test_from_padded_pads_to_the_longest_row_eager_and_compiled():
+    def round_trip(x, lengths):
+        return Ragged.from_padded(x, lengths).to_padded()
+
+    args = (torch.randn(2, 6, device=DEVICE), torch.tensor([3, 2], device=DEVICE))
+    assert round_trip(*args).shape == (2, 3)
+    for fullgraph in (False, True):
+        torch.compiler.reset()
+        compiled = torch.compile(round_trip, fullgraph=fullgraph, backend="aot_eager")
+        assert_close(compiled(*args), round_trip(*args))
+
+
+@pytest.mark.parametrize("device", ["meta", DEVICE])
+def test_a_given_bound_survives_a_move(device):
+    assert Ragged(torch.ones(5), [0, 2, 5], max_length=8).to(device).max_length == 8
+    assert Ragged(torch.ones(5), [0, 2, 5]).to(device).max_length == 3

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from fastrnn._checks import (
-    Indices,
-    as_indices,
     check_floating,
     check_tensor,
     first_true,
     host_can_read,
+    indices_on,
     move,
 )
+from fastrnn._private import mark_private
+from fastrnn._storage import check_storage, check_storages
 from fastrnn.ragged import Ragged
 
 
@@ -51,16 +52,23 @@ def check_same_rows(
     key, value = names
     if key_offsets is None or value_offsets is None:
         raise TypeError(f"{key} and {value} must both be tensors or both be Ragged")
-    shape, device = key_offsets.shape, key_offsets.device
-    check_tensor(f"{value}.offsets", value_offsets, shape, torch.int64, device)
-    if not host_can_read(key_offsets):
-        same = (key_offsets == value_offsets).all()
-        torch._assert_async(same, f"fastrnn: {value}.offsets differ from {key}.offsets")
-    elif not torch.equal(key_offsets, value_offsets):
-        (at,) = first_true(key_offsets != value_offsets) or (0,)
+    check_same_indices("offsets", key_offsets, value_offsets, names)
+
+
+def check_same_indices(field: str, wanted: Tensor, given: Tensor, owners: tuple[str, str]) -> None:
+    """Two arguments must hold the same `field`. A GPU compares them without waiting."""
+    if given is wanted:
+        return
+    model, name = f"{owners[0]}.{field}", f"{owners[1]}.{field}"
+    check_storages({model: wanted, name: given})
+    given = indices_on(name, given, wanted.device)
+    check_tensor(name, given, wanted.shape, torch.int64, wanted.device)
+    if not host_can_read(wanted):
+        torch._assert_async((wanted == given).all(), f"fastrnn: {name} differ from {model}")
+    elif not torch.equal(wanted, given):
+        (at,) = first_true(wanted != given) or (0,)
         raise ValueError(
-            f"{value}.offsets[{at}] is {int(value_offsets[at])}, but {key}.offsets[{at}] is "
-            f"{int(key_offsets[at])}"
+            f"{name}[{at}] is {int(given[at])}, but {model}[{at}] is {int(wanted[at])}"
         )
 
 
@@ -69,10 +77,13 @@ def refuse_padding(name: str, lengths: object, padding_mask: object) -> None:
         raise ValueError(f"lengths and padding_mask must be None when {name} is Ragged")
 
 
-def as_mask(padding_mask: Tensor, device: torch.device) -> Tensor:
-    if not isinstance(padding_mask, Tensor):
-        raise TypeError(f"padding_mask must be a tensor, got {type(padding_mask).__name__}")
-    return padding_mask if padding_mask.device == device else move(padding_mask, device)
+def mask_on(name: str, mask: Tensor, device: torch.device) -> Tensor:
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(mask).__name__}")
+    if mask.device == device:
+        return mask
+    check_storage(name, mask)
+    return mark_private(move(mask, device))
 
 
 def as_scores(name: str, values: Tensor) -> Tensor:
@@ -85,11 +96,6 @@ def as_scores(name: str, values: Tensor) -> Tensor:
             f"{name} must have shape [tokens] or [tokens, 1], got {list(values.shape)}"
         )
     return values.squeeze(1)
-
-
-def indices_on(name: str, value: Indices, device: torch.device) -> Tensor:
-    indices = as_indices(name, value)
-    return indices if indices.device == device else move(indices, device)
 
 
 def check_reduction(reduction: str) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from fastrnn import _backend
 from fastrnn._checks import check_number, check_offsets, check_offsets_shape, check_tensor
 from fastrnn._op import Gradient, Op, Outputs, autocast, reference_gradients
+from fastrnn._private import mark_private
 from fastrnn.ops._arguments import check_needs, check_ragged, check_same_rows, unpack
 from fastrnn.ops._buffers import dense_as, empty_gradients, kernel_dtype
 from fastrnn.ops.lstm_layer import kernel_params
@@ -53,7 +54,7 @@ def attention_decoder(
     weight_combine: Tensor,
     *,
     dropout: float = 0.0,
-    training: bool = False,
+    training: bool = True,
 ) -> Ragged:
     """Runs Luong's attentional decoder over every token of `inputs`. From `o = 0`, a step is
 
@@ -98,7 +99,7 @@ def attention_decoder(
     keep, scale = None, 1.0
     if training and dropout > 0:
         shape = (tokens[0].shape[0], weight_hh.shape[-1] if weight_hh.dim() else 0)
-        keep = _draw_keep(*shape, dropout, inputs.device)
+        keep = mark_private(_draw_keep(*shape, dropout, inputs.device))
         scale = 1 / (1 - dropout) if dropout < 1 else 0.0
     cached = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in leaves)
     settings = (keep, scale, inputs.known_max_length, cached)

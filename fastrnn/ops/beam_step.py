@@ -9,6 +9,8 @@ from torch import Tensor
 from fastrnn._backend import Kernel
 from fastrnn._checks import check_floating, check_offsets, check_tensor, first_true
 from fastrnn._op import Gradient, Op, Outputs
+from fastrnn._private import mark_private
+from fastrnn._storage import check_storage, check_storages
 from fastrnn.beams import Beams, check_search
 from fastrnn.ops._buffers import dense
 from fastrnn.ragged import Ragged
@@ -40,6 +42,7 @@ def beam_step(logits: Tensor | Ragged, beams: Beams, *, banned: Tensor | None = 
     rows, offsets = _as_rows(logits, *beams.scores.shape)
     scores, finished_scores = beams.scores, beams.finished_scores
     if rows.dtype == torch.float64:
+        check_storages({"beams.scores": scores, "beams.finished_scores": finished_scores})
         scores, finished_scores = scores.double(), finished_scores.double()
     scores, finished_scores, tokens, parents, endings = _forward(
         rows, scores, finished_scores, offsets, beams.endings, banned,
@@ -57,7 +60,10 @@ def _as_rows(logits: Tensor | Ragged, batch: int, width: int) -> tuple[Tensor, T
     check_floating("logits", logits)
     if logits.dim() != 3 or logits.shape[:2] != (batch, width):
         raise ValueError(f"logits must have shape [{batch}, {width}, *], got {list(logits.shape)}")
-    return logits.flatten(0, 1), torch.arange(0, (batch + 1) * width, width, device=logits.device)
+    if not logits.is_contiguous():  # Then `flatten` may copy.
+        check_storage("logits", logits)
+    offsets = torch.arange(0, (batch + 1) * width, width, device=logits.device)
+    return logits.flatten(0, 1), mark_private(offsets) if logits.requires_grad else offsets
 
 
 def _check_shapes(*args: Any) -> None:
@@ -144,6 +150,7 @@ def _gradients(
 ) -> Sequence[Tensor]:
     step = Step._make((*kept[:6], *settings))
     tokens, parents, endings = kept[6:]
+    check_storages(step._asdict() | {f"gradient {i}": grad for i, grad in enumerate(grads)})
     return reference.beam_step_backward(step, tokens, parents, endings, tuple(grads))
 
 

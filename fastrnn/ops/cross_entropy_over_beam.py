@@ -1,6 +1,7 @@
 """One loss over all the paths of a beam search."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,20 +10,19 @@ from torch.utils import _pytree as pytree
 
 from fastrnn._backend import KERNEL_DTYPES, Kernel
 from fastrnn._checks import (
-    as_indices,
     check_offsets,
     check_offsets_shape,
     check_tensor,
     first_true,
     host_can_read,
-    move,
+    indices_on,
 )
 from fastrnn._op import Gradient, Op, Outputs, autocasts, reference_gradients
+from fastrnn._storage import any_freed
 from fastrnn.ops._arguments import (
     as_scores,
     check_positions,
     check_reduction,
-    indices_on,
     known,
     levels,
 )
@@ -84,29 +84,26 @@ def cross_entropy_over_beam(beams: Sequence[Beam], reduction: str = "mean") -> T
             values, rows, examples = levels("scores", beam.scores)
             device = values.device
             scores.append(as_scores("scores", values))
-            candidates.append(_candidates_on(beam, device))
+            check = partial(_check_candidates, beam.scores)
+            candidates.append(indices_on("candidates", beam.candidates, device, check))
             gold.append(indices_on("gold", beam.gold, device))
         except (TypeError, ValueError) as error:
             raise _at_step(step, error) from None
         offsets.append(rows)
         groups.append(examples)
-    if autocasts(values):
+    if autocasts(values) and not any_freed(scores):  # The op names a freed one.
         scores = [step.float() if step.dtype in KERNEL_DTYPES else step for step in scores]
     check_reduction(reduction)
     return _forward(scores, offsets, groups, candidates, gold, reduction)[0]
 
 
-def _candidates_on(beam: Beam, device: torch.device) -> Tensor:
+def _check_candidates(scores: Ragged, candidates: Tensor) -> None:
     """Candidates that leave the host are checked on the way, against what it knows of the rows."""
-    candidates = as_indices("candidates", beam.candidates)
-    if candidates.device == device:
-        return candidates
-    if candidates.dim() == 2 and host_can_read(candidates):
-        rows = beam.scores.innermost
+    if candidates.dim() == 2:
+        rows = scores.innermost
         bound = len(rows.values) if rows.known_max_length is None else rows.known_max_length
         bounds = candidates.new_full(candidates.shape[:1], bound)
         check_positions("candidates", candidates, bounds, "row {} has at most {} tokens")
-    return move(candidates, device)
 
 
 def _at_step(step: int, error: Exception) -> Exception:

@@ -19,9 +19,11 @@ from fastrnn._checks import (
     check_number,
     check_tensor,
     host_can_read,
-    move,
 )
 from fastrnn._op import autocast
+from fastrnn._private import mark_private, private_indices
+from fastrnn._storage import check_storage, check_storages
+from fastrnn.ops._arguments import check_same_indices, mask_on
 from fastrnn.ops.lstm_layer import lstm_layer
 from fastrnn.ops.lstm_projection import projected_layer
 from fastrnn.ragged import Ragged
@@ -60,7 +62,8 @@ def lstm(
         lengths: `[B]` integers from 0 to T, in any order, for padded input. Padding is never read
             and gives zeros. An empty sequence passes its state through.
         resets: booleans shaped like the input without its last axis. True zeroes the state before
-            that step. A reverse direction is cut at the same place.
+            that step. A reverse direction is cut at the same place. A `Ragged` or `PackedSequence`
+            must have the input's rows.
         reverse: run the only direction from each sequence's end to its start.
         dropout: in training, the probability of zeroing an output of any layer but the last.
         recurrent_dropout: in training, the probability of zeroing a unit of h on its way into the
@@ -77,13 +80,15 @@ def lstm(
     x = _tokens(input)
     check_floating("input", x)
     unbatched = isinstance(input, Tensor) and x.dim() == 2
-    resets = None if resets is None else _flags(resets, x)
+    resets = None if resets is None else _flags(resets, input, x)
     if unbatched:
         rows = _describe(x.unsqueeze(1), lengths, hx, batch_first=False)
         resets = None if resets is None else resets.unsqueeze(1)
     else:
         rows = _describe(input, lengths, hx, batch_first)
     tokens = _token_bound(rows) if torch.is_grad_enabled() else 0
+    if len(weights) > directions and _tracked(weights[-1]):
+        rows, resets = _shared_by_layers(rows, resets)
     h0s, c0s = _initial_states(hx, input, rows, directions, len(weights), unbatched)
 
     x, cells, hns, cns = rows.x, None, [], []
@@ -135,6 +140,8 @@ def _check_options(
     if peepholes and any(entry.shape != peepholes[0].shape for entry in peepholes):
         shapes = [list(entry.shape) for entry in peepholes]
         raise ValueError(f"peepholes must each have shape [3, hidden_size], got {shapes}")
+    for i, entry in enumerate(peepholes or ()):
+        check_storage(f"peepholes[{i}]", entry)
     check_settings(directions == 2, reverse, dropout, recurrent_dropout)
 
 
@@ -165,12 +172,30 @@ def _like(input: Sequences, tokens: Any) -> Sequences:
     return tokens.squeeze(1) if input.dim() == 2 else tokens
 
 
-def _flags(resets: Sequences, x: Tensor) -> Tensor:
-    flags = _tokens(resets)
-    if not isinstance(flags, Tensor):
-        raise TypeError(f"resets must be a tensor, got {type(flags).__name__}")
+def _flags(resets: Sequences, input: Sequences, x: Tensor) -> Tensor:
+    if isinstance(resets, Ragged) and isinstance(input, Ragged):
+        offsets = input.innermost.offsets, resets.innermost.offsets
+        check_same_indices("offsets", *offsets, ("input", "resets"))
+    elif isinstance(resets, PackedSequence) and isinstance(input, PackedSequence):
+        check_same_indices(
+            "batch_sizes", input.batch_sizes, resets.batch_sizes, ("input", "resets")
+        )
+        if input.sorted_indices is not resets.sorted_indices:
+            check_same_indices("sorted_indices", _order(input), _order(resets), ("input", "resets"))
+    elif isinstance(resets, (Ragged, PackedSequence)):
+        raise TypeError(
+            f"resets is a {type(resets).__name__}, but input is a {type(input).__name__}; give "
+            "them one form"
+        )
+    flags = mask_on("resets", _tokens(resets), x.device)
     check_tensor("resets", flags, x.shape[:-1], torch.bool, flags.device)
-    return flags if flags.device == x.device else move(flags, x.device)
+    return flags
+
+
+def _order(packed: PackedSequence) -> Tensor:
+    if packed.sorted_indices is not None:
+        return packed.sorted_indices
+    return torch.arange(packed.batch_sizes[0].item(), device=packed.data.device)
 
 
 class _Rows(NamedTuple):
@@ -204,6 +229,7 @@ def _describe(input: Sequences, lengths: Any, hx: State | None, batch_first: boo
             steps = input.max_length
     else:
         batch_sizes, steps = input.batch_sizes, input.batch_sizes.shape[0]
+        check_storage("batch_sizes", batch_sizes)
         if input.sorted_indices is not None:
             batch = input.sorted_indices.shape[0]
         elif hx is not None and torch.compiler.is_compiling():
@@ -213,10 +239,25 @@ def _describe(input: Sequences, lengths: Any, hx: State | None, batch_first: boo
     return _Rows(x, lengths, offsets, batch_sizes, batch, steps, batch_first)
 
 
+def _tracked(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _shared_by_layers(rows: _Rows, resets: Any) -> tuple[_Rows, Any]:
+    """With private copies of the indices, which each layer would otherwise make for itself."""
+    check_storages({"lengths": rows.lengths, "input.offsets": rows.offsets, "resets": resets})
+    lengths, offsets, batch_sizes, resets = [
+        None if copy is None else mark_private(copy)
+        for copy in private_indices((rows.lengths, rows.offsets, rows.batch_sizes, resets))
+    ]
+    return _Rows(rows.x, lengths, offsets, batch_sizes, *rows[4:]), resets
+
+
 def _token_bound(rows: _Rows) -> int:
     """The number of real tokens if the host knows it, else the number of rows."""
     count = prod(rows.x.shape[:-1])
     if rows.lengths is not None and host_can_read(rows.lengths):
+        check_storage("lengths", rows.lengths)
         return min(max(int(rows.lengths.sum()), 0), count)
     return count
 
@@ -226,7 +267,10 @@ def _reorder(state: State, packed: PackedSequence, name: str) -> State:
         return state
     batch = state[0].shape[1]
     check_tensor(name, order, (batch,), order.dtype, order.device)
+    check_storages({"h_0": state[0], "c_0": state[1]})
     order = as_indices(name, order)
+    if _tracked(state):
+        (order,) = private_indices([order])
     try:
         return state[0].index_select(1, order), state[1].index_select(1, order)
     except (IndexError, RuntimeError):
@@ -280,11 +324,10 @@ def _run_layer(
         state_mask = functional.dropout(
             x.new_ones(directions, rows.batch, units), recurrent_dropout
         )
-    tracked = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     layer = Layer(
         x, h0, c0, peepholes, weights, rows.lengths, rows.offsets, rows.batch_sizes, resets,
         state_mask, rows.batch, rows.steps, rows.batch_first, directions, reverse, return_cells,
-        tokens if tracked else 0,
+        tokens if _tracked(tensors) else 0,
     )  # fmt: skip
     if projected:
         return projected_layer(layer, autocast(*[group[-1] for group in groups]))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from fastrnn._op import wants_reference
+from fastrnn._storage import check_storages, check_storages_in_backward
 from fastrnn.ops.lstm_layer import check_shapes, check_values, lstm_layer
 from fastrnn.reference.lstm import Layer
 
@@ -17,19 +18,29 @@ def projected_layer(layer: Layer, projections: Sequence[Tensor]) -> tuple[Tensor
 
     A `state_mask` has H + P units: those of m, then those of h_0.
     """
+    if torch.compiler.is_compiling():
+        check_shapes(layer._replace(state_mask=None), projections)
+        return _as_plain_layer(layer, projections)
+    tensors = {"input": layer.x, "h_0": layer.h0, "c_0": layer.c0}
+    tensors |= {f"weights[{i}]": weight for i, weight in enumerate(layer.weights)}
+    tensors |= {f"weight_hr[{i}]": weight for i, weight in enumerate(projections)}
+    check_storages(tensors)
     check_shapes(layer._replace(state_mask=None), projections)
     extras = (layer.lengths, layer.offsets, layer.resets, layer.state_mask, layer.peepholes)
     if (
-        torch.compiler.is_compiling()
-        or wants_reference()
+        wants_reference()
         or any(extra is not None for extra in extras)
         or layer.return_cells
         or (layer.reverse and layer.directions == 1)
         or layer.x.numel() == 0
     ):
-        return _as_plain_layer(layer, projections)
-    check_values(layer)
-    return _on_torch_kernel(layer, projections)
+        results = _as_plain_layer(layer, projections)
+    else:
+        check_values(layer)
+        results = _on_torch_kernel(layer, projections)
+    if torch.is_grad_enabled():
+        check_storages_in_backward(results, tensors)
+    return results
 
 
 def _as_plain_layer(layer: Layer, projections: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -20,7 +20,7 @@ from fastrnn._checks import (
     check_tensor,
 )
 from fastrnn._op import Gradient, Op, autocast
-from fastrnn.ops._arguments import as_mask, check_same_rows, refuse_padding, unpack
+from fastrnn.ops._arguments import check_same_rows, mask_on, refuse_padding, unpack
 from fastrnn.ops._buffers import dense, empty_dense
 from fastrnn.ragged import Ragged
 from fastrnn.reference import masked_attention as reference
@@ -70,7 +70,7 @@ def masked_attention(
             else as_indices("lengths", lengths)
         )
     if padding_mask is not None:
-        padding_mask = as_mask(padding_mask, k.device)
+        padding_mask = mask_on("padding_mask", padding_mask, k.device)
     tensors = autocast(q, k, None if v is k else v)
     args = (*tensors, query_offsets, key_offsets, lengths, padding_mask, scale)
     if not return_weights:

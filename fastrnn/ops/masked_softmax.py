@@ -1,7 +1,7 @@
 """Softmax over the real entries of each row."""
 
 from math import prod
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,15 +18,13 @@ from fastrnn._checks import (
     host_can_read,
 )
 from fastrnn._op import Gradient, Op
-from fastrnn.ops._arguments import as_mask, refuse_padding
+from fastrnn.ops._arguments import mask_on, refuse_padding
 from fastrnn.ops._buffers import dense, empty_dense
 from fastrnn.ragged import Ragged
 from fastrnn.reference import masked_softmax as reference
 
-Scores = TypeVar("Scores", Tensor, Ragged)
 
-
-def masked_softmax(
+def masked_softmax[Scores: (Tensor, Ragged)](
     scores: Scores, *, lengths: Indices | None = None, padding_mask: Tensor | None = None
 ) -> Scores:
     """Softmax over the last axis, leaving out padding.
@@ -39,8 +37,8 @@ def masked_softmax(
             are normalised.
         lengths: how many entries are real: `[B]`, or shaped like more leading axes of `scores`, up
             to one for each row.
-        padding_mask: bool, True at padding. With two axes it is `[B, S]`; otherwise it broadcasts
-            to `scores`. It adds to the padding that `lengths` gives.
+        padding_mask: bool, True at padding. It has as many axes as `scores`, and broadcasts
+            to them. It adds to the padding that `lengths` gives.
 
     Returns:
         The weights, in the form and dtype of `scores`.
@@ -56,11 +54,13 @@ def masked_softmax(
     if lengths is not None:
         lengths = as_lengths(lengths, scores.shape[-1], scores.device)
     if padding_mask is not None:
-        padding_mask = as_mask(padding_mask, scores.device)
-        rank = scores.dim()
-        if padding_mask.dim() == 2 and rank > 2:
-            batch, width = padding_mask.shape
-            padding_mask = padding_mask.view(batch, *[1] * (rank - 2), width)
+        padding_mask = mask_on("padding_mask", padding_mask, scores.device)
+        if padding_mask.dim() != scores.dim():
+            raise ValueError(
+                f"padding_mask must have as many axes as the scores' {list(scores.shape)}, got "
+                f"{list(padding_mask.shape)}. Add the axes that it broadcasts over: for [B, Q, S] "
+                "scores, pass a [B, S] mask as mask[:, None] and a [Q, S] mask as mask[None]"
+            )
     return _forward(scores, None, lengths, padding_mask)[0]
 
 
@@ -88,8 +88,7 @@ def _check_shapes(
         pairs = zip(sizes[::-1], shape[::-1], strict=False)
         if len(sizes) > len(shape) or any(size != full and size != 1 for size, full in pairs):
             raise ValueError(
-                f"padding_mask must be [B, S] or broadcast to the scores' {list(shape)}, got "
-                f"{list(sizes)}"
+                f"padding_mask must broadcast to the scores' {list(shape)}, got {list(sizes)}"
             )
 
 

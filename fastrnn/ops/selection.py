@@ -8,9 +8,17 @@ import torch
 from torch import Tensor
 
 from fastrnn import _backend
-from fastrnn._checks import Indices, check_offsets, check_offsets_shape, check_tensor, first_true
+from fastrnn._checks import (
+    Indices,
+    check_offsets,
+    check_offsets_shape,
+    check_tensor,
+    first_true,
+    indices_on,
+)
 from fastrnn._op import Gradient, Op, Outputs
-from fastrnn.ops._arguments import check_positions, indices_on, known, levels
+from fastrnn._private import mark_private
+from fastrnn.ops._arguments import check_positions, known, levels
 from fastrnn.ragged import Ragged
 from fastrnn.reference import selection as reference
 
@@ -239,7 +247,7 @@ _forward = _CopyingOp(
     gradient=Gradient(
         inputs=1,
         outputs=1,
-        save=lambda args, results: ((results[3], results[1]), args[0].shape[0]),
+        save=lambda args, results: ((mark_private(results[3]), results[1]), args[0].shape[0]),
         backward=lambda saved, tokens, grads, needs: _backward(grads[0], *saved, tokens),
     ),
 )

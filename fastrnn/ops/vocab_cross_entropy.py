@@ -15,15 +15,14 @@ from torch import Tensor
 from fastrnn import _backend
 from fastrnn._checks import (
     Indices,
-    as_indices,
     check_floating,
     check_number,
     check_tensor,
     first_true,
-    host_can_read,
-    move,
+    indices_on,
 )
 from fastrnn._op import Gradient, Op, Outputs, autocast, may_overwrite_saved, reference_gradients
+from fastrnn._storage import check_storages
 from fastrnn.ops._arguments import check_reduction, known
 from fastrnn.ops._buffers import dense
 from fastrnn.reference import vocab_cross_entropy as reference
@@ -68,14 +67,15 @@ def vocab_cross_entropy(
     if bias is not None:
         check_floating("bias", bias)
     _check_options(reduction, label_smoothing, ignore_index)
-    target = as_indices("target", target)
-    if target.device != hidden.device:
-        if host_can_read(target) and weight.dim() == 2:
-            _check_target(target, weight.shape[0], ignore_index)
-        target = move(target, hidden.device)
-    shape = hidden.shape[:-1]
+
+    def check(on_host: Tensor) -> None:
+        if weight.dim() == 2:
+            _check_target(on_host, weight.shape[0], ignore_index)
+
+    target, shape = indices_on("target", target, hidden.device, check), hidden.shape[:-1]
     if len(shape) > 1:
         check_tensor("target", target, shape, torch.int64, hidden.device)
+        check_storages({"hidden": hidden, "target": target})  # `flatten` may copy.
         hidden, target = hidden.flatten(0, -2), target.flatten()
     leaves = autocast(hidden, weight, bias)
     # Only a host can see, without waiting, that the tokens' upstream gradients are all the same.

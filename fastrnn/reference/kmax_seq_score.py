@@ -25,5 +25,6 @@ def kmax_seq_score_backward(
     grad_values: Tensor, indices: Tensor, offsets: Tensor, tokens: int
 ) -> tuple[Tensor]:
     token = torch.where(indices == -1, tokens, offsets[:-1, None] + indices)
-    grad = grad_values.new_zeros(tokens + 1).scatter_add(0, token.flatten(), grad_values.flatten())
+    flat = grad_values.reshape(token.numel())  # A vectorised Jacobian cannot batch `flatten`.
+    grad = flat.new_zeros(tokens + 1).scatter_add(0, token.flatten(), flat)
     return (grad[:tokens],)

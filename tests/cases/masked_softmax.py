@@ -33,8 +33,8 @@ CASES = [
     Case("long-rows", padded, with_mask((2, 4100), (2, 4100), [4100, 2049])),
     Case("length-per-row", padded, with_lengths((2, 3, 9), [[9, 0, 4], [1, 8, 2]])),
     Case("length-per-head", padded, with_lengths((2, 2, 3, 9), [[9, 0], [1, 8]])),
-    Case("mask-and-lengths", padded, with_mask((3, 2, 2, 18), (3, 18), [18, 7, 0])),
-    Case("mask-shared-by-batch", padded, with_mask((2, 3, 4, 6), (1, 4, 6))),
+    Case("mask-and-lengths", padded, with_mask((3, 2, 2, 18), (3, 1, 1, 18), [18, 7, 0])),
+    Case("mask-shared-by-batch", padded, with_mask((2, 3, 4, 6), (1, 1, 4, 6))),
     Case("mask-shared-by-heads", padded, with_mask((2, 3, 4, 6), (2, 1, 4, 6))),
     Case("mask-of-whole-rows", padded, with_mask((2, 4, 6), (2, 4, 1))),
     Case(
