@@ -26,7 +26,8 @@ from fastrnn import Beams, Ragged, _backend, _op, beam_step
 from fastrnn._verify import tensors_in
 from fastrnn.check import samples
 from fastrnn.models import NMT, Vocab, VocabEntry
-from fastrnn.models.gnr.network import Config, Network
+from fastrnn.models.gnr.network import Network
+from fastrnn.models.gnr.options import Config
 from fastrnn.models.vocab import MARKERS
 
 COLUMNS = ("our launches", "torch's launches", "allocations", "waits")

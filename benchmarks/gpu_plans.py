@@ -84,7 +84,8 @@ def main() -> int:
             print(title, *cells, sep="  ", flush=True)
             regrets += (times["auto"][i] / min(t[i] for t in times.values()) for i in (0, 1))
     if regrets:
-        print(f"The planner's time over the best plan's: mean {geometric_mean(regrets):.2f}, worst {max(regrets):.2f}")
+        mean, worst = geometric_mean(regrets), max(regrets)
+        print(f"The planner's time over the best plan's: mean {mean:.2f}, worst {worst:.2f}")
     return 1 if failures else 0
 
 

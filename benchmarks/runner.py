@@ -11,7 +11,13 @@ from torch.utils import _pytree as pytree
 from benchmarks.cases import Case, Contender, Problem, Selection
 from benchmarks.measure import Job, Timing, peak_memory, race, replayed, thread_gain
 from fastrnn import Ragged
-from fastrnn._verify import TOLERANCE, fp32_precision, relative_error, results_and_gradients, tensors_in
+from fastrnn._verify import (
+    TOLERANCE,
+    fp32_precision,
+    relative_error,
+    results_and_gradients,
+    tensors_in,
+)
 
 MODES = ("inference", "training")
 OURS, COMPILED = "fastrnn", ", compiled"
@@ -174,7 +180,11 @@ def run_case(case: Case, settings: Settings) -> Iterator[Row | str]:
         if isinstance(peer, str):
             yield f"{name} is left out: {peer}"
     if problem.drifts:
-        wide = problem if settings.dtype == torch.float32 else case.build(settings.device, torch.float32)
+        wide = (
+            problem
+            if settings.dtype == torch.float32
+            else case.build(settings.device, torch.float32)
+        )
         with fp32_precision(torch.backends.cudnn.rnn, "ieee"):
             check_agreement(wide, torch.float32)
     else:

@@ -59,9 +59,10 @@ def check_device(device: torch.device) -> int:
         )
     print(f"\n{title}")
     if device.type == "cuda" and not _backend.obstacle(device, needs_cuda_build=True):
-        plan = partial(import_module("fastrnn.kernels.lstm").plan, dtype=torch.float32, device=device)
+        plan = import_module("fastrnn.kernels.lstm").plan
         for hidden in (64, 256, 512, 1024, 2048):
-            print(f"  (an LSTM of {hidden} units at batch 32 gets: {plan(hidden, 32, 100).variant})")
+            variant = plan(hidden, 32, 100, dtype=torch.float32, device=device).variant
+            print(f"  (an LSTM of {hidden} units at batch 32 gets: {variant})")
     names = (str(dtype).removeprefix("torch.") for dtype in _backend.KERNEL_DTYPES)
     print(f"  {'largest relative error':<44}" + "".join(f"{name:>10}" for name in names))
     problems = 0

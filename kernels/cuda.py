@@ -45,7 +45,13 @@ def matmul(a: Tensor, b: Tensor, out: Tensor, tf32: bool, add: bool = False) -> 
             return x, x.stride(1), True
         return x.contiguous(), x.shape[1], False
 
-    params: dict[str, Any] = {"m": len(a), "k": len(b), "n": b.shape[1], "a": operand(a), "b": operand(b)}
+    params: dict[str, Any] = {
+        "m": len(a),
+        "k": len(b),
+        "n": b.shape[1],
+        "a": operand(a),
+        "b": operand(b),
+    }
     params.update(c=out, c_stride=out.shape[1], tf32=tf32, add=add)
     params.update(input=KERNEL_DTYPES[a.dtype], output=KERNEL_DTYPES[out.dtype])
     extension().matmul(on_stream(params, a.device, blas=True))

@@ -1,4 +1,4 @@
-"""A kernel that faults or hangs costs only its own case: in the check, the tests and the benchmarks.
+"""A kernel that faults or hangs costs only its own case, in the check, tests and benchmarks.
 
 A planted fault sticks to its process, as one on a GPU does. Where there is a GPU it is a real one.
 """

@@ -38,7 +38,12 @@ class Shape:
         return forward, 3 * forward
 
     def problem(
-        self, inputs: Any, ours: Contender, peers: Mapping[str, Contender | str], tokens: int, steps: int
+        self,
+        inputs: Any,
+        ours: Contender,
+        peers: Mapping[str, Contender | str],
+        tokens: int,
+        steps: int,
     ) -> Problem:
         work = self.work(tokens)
         return Problem(

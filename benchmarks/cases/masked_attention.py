@@ -54,15 +54,16 @@ def varlen(inputs: list[Tensor], counts: Tensor, lengths: Tensor, scale: float) 
     if inputs[0].dtype == torch.float32 or width > 256:
         return "it takes only 16-bit inputs up to 256 wide"
     rows = (counts.to(lengths.device), lengths, lengths)
-    starts = [pad(sizes.cumsum(0), (1, 0)).int() for sizes in rows[:2]]
-    longest = [x.shape[1] for x in inputs[:2]]
+    query_starts, key_starts = (pad(sizes.cumsum(0), (1, 0)).int() for sizes in rows[:2])
+    queries, keys = (x.shape[1] for x in inputs[:2])
 
     def prepare(*padded: Tensor) -> list[Tensor]:
         tokens = [Ragged.from_padded(x, n).values for x, n in zip(padded, rows, strict=False)]
         return [pad(x, (0, width - x.shape[-1]))[:, None] for x in tokens]
 
     def attend(query: Tensor, key: Tensor, value: Tensor | None = None) -> Any:
-        return varlen_attn(query, key, key if value is None else value, *starts, *longest, scale=scale)  # type: ignore[misc, arg-type]
+        value = key if value is None else value
+        return varlen_attn(query, key, value, query_starts, key_starts, queries, keys, scale=scale)
 
     def finish(context: Tensor) -> Tensor:
         return Ragged.from_lengths(context[:, 0, : widths[-1]], counts).to_padded()

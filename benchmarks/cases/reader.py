@@ -17,9 +17,9 @@ from benchmarks.lengths import SENTENCES_PER_PASSAGE, SQUAD_QUESTION, SQUAD_SENT
 from benchmarks.stock_reader import StockReader, padded
 from fastrnn import Ragged
 from fastrnn.models.gnr.batch import PASSAGE_FEATURES, QUESTION_FEATURES, Batch
-from fastrnn.models.gnr.network import Config, Network
-from fastrnn.models.gnr.search import Paths, Search, beam_loss
-from fastrnn.models.gnr.task import SETTINGS, TRAINING_SEARCH
+from fastrnn.models.gnr.network import Network
+from fastrnn.models.gnr.options import SETTINGS, TRAINING_SEARCH, Config, Search
+from fastrnn.models.gnr.search import Paths, beam_loss
 
 WORDS = 20_000
 SHAPES = {
