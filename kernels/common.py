@@ -2,6 +2,7 @@
 """What all Triton kernels share, so that they behave alike on a GPU and in the interpreter."""
 
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -12,6 +13,22 @@ from triton.runtime.errors import InterpreterError
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _REFUSAL = tl.constexpr("fastrnn: an offset, length or index is out of range")
+
+
+def _mend_interpreted_loops() -> None:
+    """Triton 3.6's interpreter reads a loop's bounds by `int(array)`, which NumPy now refuses."""
+    interpreter: Any = import_module("triton.runtime.interpreter")
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def mended(tensor: type, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = mended
+
+
+if INTERPRETED.value and tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9):
+    _mend_interpreted_loops()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **kwargs: Any) -> None:
