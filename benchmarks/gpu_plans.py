@@ -26,7 +26,7 @@ SHAPES = [
     *product(["tf32"], [32, 64, 128, 200, 256, 400, 512, 768, 1024, 2048], [8, 64, 128, 512]),
     *product(["ieee"], [64, 256, 512], [8, 256]),
 ]
-LAYOUTS = {"block": [0], "cluster": [4, 8], "group": [4, 8], "step": [1, 2, 3, 4]}
+LAYOUTS = {"block": [0], "cluster": [4, 8], "group": [4, 8, 16], "step": [1, 2, 3, 4]}
 
 Times = dict[str, list[float]]  # By plan: microseconds a step, forward and backward.
 

@@ -26,13 +26,14 @@ _SWITCH: Any = torch.backends.cudnn.rnn
 
 
 class Plan(NamedTuple):
-    """How a pass runs: `teams` sets of `blocks` blocks at a launch."""
+    """How a pass runs: `teams` sets of `blocks` blocks at a launch, each for `tiles` tiles."""
 
     variant: str
     warps: int
     blocks: int
     teams: int
     shared_bytes: int
+    tiles: int
 
 
 def plan(

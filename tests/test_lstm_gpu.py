@@ -35,13 +35,14 @@ SMALL_CARD = Card(80, 3, 163 * 1024)
 
 @pytest.fixture
 def force(gpu, monkeypatch):
-    """Sets the variant and the precision, and returns the dtype and its bound."""
+    """Sets the variant, the precision and the layout, and returns the dtype and its bound."""
 
-    def apply(variant, precision):
+    def apply(variant, precision, layout=0):
         if HAS_GPU and not kernels.can_run(variant, 1, torch.float16, gpu.device):
             pytest.skip(f"this device has no {variant}s")
         dtype, bound = PRECISIONS[precision]
         monkeypatch.setenv("FASTRNN_LSTM_VARIANT", variant)
+        monkeypatch.setattr(kernels, "LAYOUT", layout)
         switch = "tf32" if precision == "tf32" else "ieee"
         monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", switch)
         return dtype, bound
@@ -125,30 +126,37 @@ def test_batch_sizes(gpu, force, variant):
             assert_within(bound, case.function, case.args(), dtype, gpu.device)
 
 
-def plans_reached(hidden, batch, steps):
-    shape = {"dtype": torch.float32, "device": torch.device("cpu")}
-    return [kernels.plan(hidden, batch, steps, **shape, backward=b) for b in (False, True)]
-
-
-@described
-def test_every_arrangement_of_the_step_kernel(gpu, force):
-    dtype, bound = force("step", "tf32")
-    reached = set()
-    shapes = [(1, 130, 9), (1, 70, 63), (8, 260, 9), (99, 70, 63), (4, 70, 63), (99, 130, 9)]
-    for multiprocessors, hidden, batch in shapes:
+@pytest.mark.parametrize("precision", ["strict", "tf32"])
+@pytest.mark.parametrize("arrangement", [1, 2, 3, 4])
+def test_every_arrangement_of_the_step_kernel(gpu, force, arrangement, precision):
+    dtype, bound = force("step", precision, arrangement)
+    for hidden, batch in ((260, 9), (70, 63)):
         case = lstm_case("", 3, hidden, spread(batch, 2), "ragged", directions=1)
-        with emulate(Card(80, multiprocessors, 163 * 1024), seed=1):
-            assert_within(bound, case.function, case.args(), dtype, gpu.device)
-            reached |= {(i, p.shared_bytes) for i, p in enumerate(plans_reached(hidden, batch, 2))}
-    assert len(reached) == 2 * 4
+        with schedule(1):
+            if kernels.can_run("step", hidden, dtype, gpu.device):
+                assert_within(bound, case.function, case.args(), dtype, gpu.device)
 
 
-@described
-def test_groups_of_eight_warps(gpu, force):
-    dtype, bound = force("group", "tf32")
-    case = lstm_case("", 3, 300, [2, 3], "ragged", directions=1)
-    with emulate(Card(80, 5, 99 * 1024), seed=1):
-        assert [found.warps for found in plans_reached(300, 2, 3)] == [8, 8]
+@pytest.mark.parametrize("warps", [4, 8])
+@pytest.mark.parametrize("variant", ["cluster", "group"])
+def test_blocks_of_four_and_eight_warps(gpu, force, variant, warps):
+    dtype, bound = force(variant, "tf32", warps)
+    case = lstm_case("", 3, 250 + 6 * warps * (variant == "group"), [2, 3], "ragged", directions=1)
+    with schedule(1):
+        assert kernels.plan(250, 2, 3, dtype=dtype, device=gpu.device).warps == warps
+        assert_within(bound, case.function, case.args(), dtype, gpu.device)
+
+
+# One tile, two, and two with a third alone; weights in registers, and in shared memory too.
+@pytest.mark.parametrize(
+    ("hidden", "batch", "directions"),
+    [(1, 3, 1), pytest.param(70, 19, 2, marks=pytest.mark.core), (33, 16, 1), (545, 9, 1)],
+)
+def test_groups_with_two_tiles(gpu, force, hidden, batch, directions):
+    dtype, bound = force("group", "tf32", 16)
+    case = lstm_case("", 3, hidden, spread(batch, 3), directions=directions, **EVERYTHING)
+    with schedule(hidden + batch, "H100" if hidden > 100 else Card(80, 7, 163 * 1024)):
+        assert kernels.plan(hidden, batch, 3, dtype=dtype, device=gpu.device).tiles == 2
         assert_within(bound, case.function, case.args(), dtype, gpu.device)
 
 

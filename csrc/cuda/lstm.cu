@@ -39,7 +39,7 @@ void take_scratch(Pass& p) {
 // Returns false, having run nothing, if the device refuses to make the groups resident.
 bool run_teams(const Pass& pass, const Stream& stream) {
   const auto& [variant, team, teams, arrangement] = pass.plan;
-  const int64_t jobs = pass.problem().jobs();
+  const int64_t jobs = pass.problem().jobs(team);
   for (int64_t first = 0; first < jobs; first += teams) {
     const Grid grid = team.grid(std::min(teams, jobs - first), pass.backward);
     if (launch(team_kernel(team, pass.backward), stream, grid, TeamPass{pass, int(first)}))
@@ -78,13 +78,18 @@ FASTRNN_KERNEL(lstm_plan) {
       args["batch"],       args["steps"],      args["backward"],
       args["variant"],     args["layout"]};
   const auto [variant, team, teams, shape] = plan_for(problem, Stream(args));
-  using Report = std::array<int64_t, 5>;
+  using Report = std::array<int64_t, 6>;
   *static_cast<Report*>(args["report"]) =
       variant == Variant::kStep
-          ? Report{int(variant), Arrangement::kWarps, problem.step().grid(shape).blocks, 1,
-                   shape.shared_bytes(problem.planes)}
-          : Report{int(variant), team.warps, team.blocks, teams,
-                   team.shared_bytes(problem.backward)};
+          ? Report{int(variant),
+                   Arrangement::kWarps,
+                   problem.step().grid(shape).blocks,
+                   1,
+                   shape.shared_bytes(problem.planes),
+                   shape.tiles()}
+          : Report{
+                int(variant), team.warps, team.blocks, teams, team.shared_bytes(problem.backward),
+                team.tiles};
   return 0;
 }
 

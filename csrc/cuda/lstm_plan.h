@@ -32,10 +32,11 @@ struct Problem {
   int64_t batch, steps;
   bool backward;
   Variant forced;
-  int forced_layout;  // Unless 0: the warps of a block, or the number of an arrangement, from 1.
+  int forced_layout;  // Unless 0: a block's warps times its tiles, or the number of an arrangement,
+                      // from 1.
 
   int64_t tiles() const { return ceil_div(batch, kTile); }
-  int64_t jobs() const { return tiles() * directions; }
+  int64_t jobs(const Team& team) const { return ceil_div(tiles(), team.tiles) * directions; }
 
   StepWork step() const {
     const Matrix matrix = Matrix::of(hidden, backward);
@@ -95,19 +96,20 @@ inline Arrangement choose_arrangement(const StepWork& work, const DeviceLimits& 
 
 inline double team_cycles(const Problem& problem, const DeviceLimits& limits, Team team,
                           int resident) {
-  const int64_t together = std::min<int64_t>(resident, problem.jobs());
+  const int64_t together = std::min<int64_t>(resident, problem.jobs(team));
   const int64_t neighbours = ceil_div(together * team.blocks, limits.multiprocessors);
   const int spilled = team.warps * team.spilled_panels(problem.backward);
   const int panels = team.warps * team.held_panels(problem.backward) + spilled;
   const int64_t bytes = panel_bytes(team.planes);
-  const double product = std::max(panels * products(problem.planes) * cycles::kPanel,
+  const double product = std::max(team.tiles * panels * products(problem.planes) * cycles::kPanel,
                                   spilled * bytes * cycles::kSharedByte);
   const int64_t received = team.blocks > 1 ? team.inbox_bytes(problem.backward) : 0;
   const double step = cycles::kCells + cycles::exchange(team.variant) +
                       received * cycles::kGlobalByte +
                       neighbours * (product + team.warps * cycles::octet(problem.backward));
   const double loading = neighbours * panels * bytes * cycles::kGlobalByte;
-  return cycles::kLaunch + ceil_div(problem.jobs(), resident) * (loading + problem.steps * step);
+  return cycles::kLaunch +
+         ceil_div(problem.jobs(team), resident) * (loading + problem.steps * step);
 }
 
 // `resident(team)` says how many such teams the device can hold at once, which may be none.
@@ -127,14 +129,15 @@ Plan choose_plan(const Problem& problem, const DeviceLimits& limits, Resident re
 
   const auto consider = [&](const Team& team) {
     if (!allowed(team.variant) || team.shared_bytes(problem.backward) > limits.shared_bytes) return;
-    if (problem.forced_layout && problem.forced_layout != team.warps) return;
+    if (problem.forced_layout && problem.forced_layout != team.warps * team.tiles) return;
     const int count = resident(team);
     const double estimate = count ? team_cycles(problem, limits, team, count) : INFINITY;
     if (estimate >= fewest) return;
     // The hardware queues blocks and clusters. Groups must all be resident, so more of them take
     // more launches.
-    const int64_t teams =
-        team.variant == Variant::kGroup ? std::min<int64_t>(count, problem.jobs()) : problem.jobs();
+    const int64_t teams = team.variant == Variant::kGroup
+                              ? std::min<int64_t>(count, problem.jobs(team))
+                              : problem.jobs(team);
     best = {team.variant, team, teams, best.arrangement};
     fewest = estimate;
   };
@@ -145,6 +148,10 @@ Plan choose_plan(const Problem& problem, const DeviceLimits& limits, Resident re
     if (limits.clusters && blocks <= kLargestCluster)
       consider({Variant::kCluster, planes, warps, blocks});
     if (blocks <= limits.multiprocessors) consider({Variant::kGroup, planes, warps, blocks});
+  }
+  if (const int blocks = std::max<int>(2, ceil_div(octets, kOctetsPerChunk));
+      planes == 1 && blocks <= limits.multiprocessors) {
+    consider({Variant::kGroup, planes, 2 * kOctetsPerChunk, blocks, 2});
   }
   if (fewest == INFINITY) {
     throw std::invalid_argument(

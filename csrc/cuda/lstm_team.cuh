@@ -6,14 +6,21 @@
 
 namespace fastrnn::lstm {
 
-// A team's job is one tile in one direction. Tiles are sorted, so the longest jobs start first.
+// A team's job is its tiles in one direction. Tiles are sorted, so the longest jobs start first,
+// and a job's first tile is its longest.
 struct Job {
   int direction, tile, steps;
+  int octet;  // This warp's, of this `tile`. If the job lacks that tile, one past the last.
 
-  FASTRNN_DEVICE Job(const TeamPass& p, int team)
-      : direction((p.first_job + team) % p.directions),
-        tile((p.first_job + team) / p.directions),
-        steps(p.scratch.sequences[tile * kTile].steps) {}
+  FASTRNN_DEVICE Job(const TeamPass& p, const Team& team, int index, int rank)
+      : direction((p.first_job + index) % p.directions),
+        tile((p.first_job + index) / p.directions * team.tiles),
+        steps(p.scratch.sequences[tile * kTile].steps),
+        octet(rank * team.block_octets() + warp()) {
+    if (team.tiles == 1 || warp() < team.block_octets()) return;
+    octet = ++tile < p.tiles ? octet - team.block_octets() : team.block_octets() * team.blocks;
+    tile = min(tile, p.tiles - 1);
+  }
 };
 
 struct PanelIndex {
@@ -64,12 +71,13 @@ class ResidentWeights {
 };
 
 // What a kernel is built for. A lone block may run with fewer warps.
-template <class ExchangeType, int kPlaneCount, int kWarpCount, bool kBackward>
+template <class ExchangeType, int kPlaneCount, int kWarpCount, bool kBackward, int kTileCount>
 struct TeamShape {
   using Exchange = ExchangeType;
   static constexpr Variant kVariant = Exchange::kVariant;
   static constexpr bool kAlone = kVariant == Variant::kBlock;
   static constexpr int kPlanes = kPlaneCount, kWarps = kWarpCount, kThreads = kWarps * kWarpSize;
+  static constexpr int kTiles = kTileCount;
   static constexpr int kHeld = Team{kVariant, kPlanes, kWarps, 1}.held_panels(kBackward);
   static constexpr int kLonePanels = kWarps / 2;  // Of each warp, when the block is alone.
   // Where the weights leave room, two blocks share an SM and hide each other's waits.

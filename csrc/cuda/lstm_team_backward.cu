@@ -1,5 +1,4 @@
-// The persistent backward kernel: a team takes one tile of sequences from its last step to its
-// first.
+// The persistent backward kernel: a team takes its sequences from their last step to their first.
 //
 // dz is four times as wide as dh, so dz stays in its block and dh travels. In a step each warp
 // computes its octet's dz. The block multiplies its chunks of dz by every strip of the weights, and
@@ -10,7 +9,8 @@
 namespace fastrnn::lstm {
 namespace {
 
-// Slot source * (warps / 2) + s of an inbox holds the block's strip s, as one source sees it.
+// Slot source * (warps / 2) + s of an inbox holds the block's strip s, as one source sees it. The
+// strips of a second tile follow those of the first.
 template <int kBatch>
 FASTRNN_DEVICE Packet<float, 2> add_sources(const Sums* inbox, const Team& team) {
   const Sums* mine = inbox + warp() / 2;
@@ -44,24 +44,32 @@ FASTRNN_DEVICE void multiply_alone(BlockExchange& exchange, const Resident& weig
   exchange.put(0, warp() % 2 * (team.warps / 2) + warp() / 2, sums);
 }
 
-// Panel turn * kWarps + i is the block's chunk i of strip turn * kWarps + warp. One turn's sums
+// Panel turn * kOctets + i is the block's octet i of strip turn * kWarps + warp. One turn's sums
 // travel while the next multiplies.
 template <class Shape, class Resident>
 FASTRNN_DEVICE void multiply_together(typename Shape::Exchange& exchange, const Resident& weights,
                                       const Chunk<Shape::kPlanes>* dz, const Team& team, int rank) {
-  constexpr int kWarps = Shape::kWarps, kOwned = kWarps / 2, kHeldTurns = Shape::kHeld / kWarps;
+  constexpr int kWarps = Shape::kWarps, kOctets = kWarps / Shape::kTiles, kOwned = kOctets / 2;
+  constexpr int kHeldTurns = Shape::kHeld / kOctets;
   Columns<Shape::kPlanes> columns[kWarps];
 #pragma unroll
   for (int i = 0; i < kWarps; ++i) columns[i] = Columns<Shape::kPlanes>::of(dz[i]);
   const auto take_turn = [&](int turn, auto panel) {
-    const int owner = 2 * turn + warp() / kOwned;
+    const int owner = 2 * Shape::kTiles * turn + warp() / kOwned;
     if (owner >= team.blocks) return;
-    Packet<float, 4> sums{};
+    Packet<float, 4> sums[Shape::kTiles] = {};
 #pragma unroll
-    for (int i = 0; i < kWarps; ++i) {
-      add_product(sums.items, panel(turn * kWarps + i), columns[i], scales_of(dz[i]));
+    for (int i = 0; i < kOctets; ++i) {
+      const auto strip = panel(turn * kOctets + i);
+#pragma unroll
+      for (int chunk = i; chunk < kWarps; chunk += kOctets) {
+        add_product(sums[chunk / kOctets].items, strip, columns[chunk], scales_of(dz[chunk]));
+      }
     }
-    exchange.put(owner, rank * kOwned + warp() % kOwned, sums);
+#pragma unroll
+    for (int t = 0; t < Shape::kTiles; ++t) {
+      exchange.put(owner, (rank * Shape::kTiles + t) * kOwned + warp() % kOwned, sums[t]);
+    }
   };
 #pragma unroll
   for (int turn = 0; turn < kHeldTurns; ++turn) {
@@ -76,16 +84,16 @@ FASTRNN_DEVICE void multiply_together(typename Shape::Exchange& exchange, const 
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSM)
     lstm_team_backward(const __grid_constant__ TeamPass p) {
-  constexpr int kPlanes = Shape::kPlanes, kWarps = Shape::kWarps;
+  constexpr int kPlanes = Shape::kPlanes, kWarps = Shape::kWarps, kOctets = kWarps / Shape::kTiles;
   constexpr bool kAlone = Shape::kAlone;
   constexpr bool kFar = Shape::kVariant != Variant::kGroup;  // A group's exchange hides DRAM.
   // Where registers allow, dz is stored while the sums travel.
   constexpr bool kRecordsLate = !kAlone && kWarps == 4 && kPlanes == 1;
   constexpr int kBatch = kAlone ? 2 : Shape::kVariant == Variant::kCluster ? 4 : 16;
   const Team team{Shape::kVariant, kPlanes, kAlone ? p.plan.team.warps : kWarps,
-                  kAlone ? 1 : p.plan.team.blocks};
+                  kAlone ? 1 : p.plan.team.blocks, Shape::kTiles};
   const int index = block_index() / team.blocks, rank = block_index() % team.blocks;
-  const Job job(p, index);
+  const Job job(p, team, index, rank);
   if (job.steps == 0) return;
 
   // dz has two buffers: a warp's inbox may fill while another is still multiplying.
@@ -107,10 +115,9 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSM)
       p, job.direction, reinterpret_cast<char*>(buffers + 2 * kWarps),
       kAlone ? Shape::kLonePanels - Shape::kHeld : team.spilled_panels(true), [&](int i) {
         return kAlone ? PanelIndex{warp() / 2, 2 * i + warp() % 2}
-                      : PanelIndex{i / kWarps * kWarps + warp(), rank * kWarps + i % kWarps};
+                      : PanelIndex{i / kOctets * kWarps + warp(), rank * kOctets + i % kOctets};
       });
-  BackwardCells<kPlanes> cells(p, {p, job.direction, job.tile, job.steps - 1},
-                               rank * team.warps + warp());
+  BackwardCells<kPlanes> cells(p, {p, job.direction, job.tile, job.steps - 1}, job.octet);
   if (kFar) cells.start_walking(p);
 #pragma unroll 1
   for (int remaining = job.steps; remaining > 0; --remaining) {
@@ -134,8 +141,9 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSM)
   exchange.leave();
 }
 
-template <class Exchange, int kPlanes, int kWarps>
-constexpr TeamKernel kKernel = lstm_team_backward<TeamShape<Exchange, kPlanes, kWarps, true>>;
+template <class Exchange, int kPlanes, int kWarps, int kTiles = 1>
+constexpr TeamKernel kKernel =
+    lstm_team_backward<TeamShape<Exchange, kPlanes, kWarps, true, kTiles>>;
 
 template <class Exchange, int kFewWarps>
 TeamKernel kernel_for(int planes, int warps) {
@@ -146,6 +154,7 @@ TeamKernel kernel_for(int planes, int warps) {
 }  // namespace
 
 TeamKernel backward_kernel(const Team& team) {
+  if (team.tiles == 2) return kKernel<GroupExchange, 1, 8, 2>;
   if (team.variant == Variant::kCluster)
     return kernel_for<ClusterExchange, 4>(team.planes, team.warps);
   if (team.variant == Variant::kGroup) return kernel_for<GroupExchange, 4>(team.planes, team.warps);

@@ -75,12 +75,17 @@ struct Matrix {
 // In the order of VARIANTS in kernels/lstm.py.
 enum class Variant { kAny, kStep, kBlock, kCluster, kGroup };
 
-// The blocks that keep one direction's weights on chip and take one tile through all its steps.
+// The blocks that keep one direction's weights on chip and take their tiles through all steps.
+//
+// A group may have two tiles, each with half of a block's warps for its cells. Every warp
+// multiplies both, so that weights in shared memory are read half as often, and twice as many fit
+// in registers.
 struct Team {
   Variant variant;
   int planes;
-  int warps;  // In a block, each with an octet.
+  int warps;  // In a block, each with an octet of one tile.
   int blocks;
+  int tiles = 1;
 
   // A lone block's kernel is built for at most this many warps.
   FASTRNN_INLINE constexpr int warp_limit() const { return warps <= 8 ? 8 : 16; }
@@ -92,25 +97,31 @@ struct Team {
     return planes == 1 ? 16 : backward ? 8 : 6;
   }
 
-  FASTRNN_INLINE constexpr int octets() const { return warps * blocks; }
+  FASTRNN_INLINE constexpr int block_octets() const { return warps / tiles; }
 
-  // The chunks of h that a warp multiplies forward, or of dz that a block holds backward.
-  FASTRNN_INLINE constexpr int chunks(bool backward) const {
-    if (variant == Variant::kBlock) return warp_limit() / (backward ? 1 : kOctetsPerChunk);
-    if (backward) return warps;
-    const int needed = ceil_div(octets(), kOctetsPerChunk), held = held_panels(false) / 2;
+  // Forward, the chunks of each tile that a warp multiplies: every `tiles`th.
+  FASTRNN_INLINE constexpr int warp_chunks() const {
+    if (variant == Variant::kBlock) return warp_limit() / kOctetsPerChunk;
+    const int needed = ceil_div(block_octets() * blocks, kOctetsPerChunk * tiles);
+    const int held = held_panels(false) / 2;
     return needed > held ? needed : held;
+  }
+
+  // The chunks of h, the tiles taking turns, or of dz that a block holds.
+  FASTRNN_INLINE constexpr int chunks(bool backward) const {
+    if (!backward) return warp_chunks() * tiles * tiles;
+    return variant == Variant::kBlock ? warp_limit() : warps;
   }
 
   // How many partial sums make up a dh. A lone block has two warps for each strip.
   FASTRNN_INLINE constexpr int sources() const { return variant == Variant::kBlock ? 2 : blocks; }
 
   // The strips that a warp multiplies backward, at most.
-  FASTRNN_INLINE constexpr int backward_strips() const { return ceil_div(blocks, 2); }
+  FASTRNN_INLINE constexpr int backward_strips() const { return ceil_div(blocks, 2 * tiles); }
 
   FASTRNN_INLINE constexpr int spilled_panels(bool backward) const {
-    const int panels =
-        backward && variant != Variant::kBlock ? backward_strips() * warps : 2 * chunks(false);
+    const int panels = backward && variant != Variant::kBlock ? backward_strips() * block_octets()
+                                                              : 2 * warp_chunks();
     return panels > held_panels(backward) ? panels - held_panels(backward) : 0;
   }
 
@@ -119,12 +130,17 @@ struct Team {
     return backward ? sources() * warps / 2 * sizeof(Sums) : chunks(false) * chunk_bytes(planes);
   }
 
-  // Two mailboxes, then inboxes, then two buffers of dz, then weights.
+  // Forward, each warp hands its partner two strips of sums for the partner's tile.
+  FASTRNN_INLINE constexpr int swap_bytes() const {
+    return tiles > 1 ? 2 * warps * sizeof(Sums) : 0;
+  }
+
+  // Two mailboxes, then inboxes, then two buffers of dz or the sums that warps swap, then weights.
   static constexpr int kMailboxBytes = 16;
   constexpr int64_t shared_bytes(bool backward) const {
     const int inboxes = variant != Variant::kGroup ? 2 : backward ? 0 : 1;
     return kMailboxBytes + inboxes * inbox_bytes(backward) +
-           (backward ? 2 * chunks(true) * chunk_bytes(planes) : 0) +
+           (backward ? 2 * chunks(true) * chunk_bytes(planes) : swap_bytes()) +
            warps * spilled_panels(backward) * panel_bytes(planes);
   }
 
