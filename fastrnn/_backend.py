@@ -17,7 +17,9 @@ KERNEL_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
 class _Choice(threading.local):
-    reference = False
+    def __init__(self) -> None:
+        # Not a default on the class, which is all that the compiler of torch 2.11 would read.
+        self.reference = False
 
 
 choice = _Choice()

@@ -60,7 +60,8 @@ def draw_softmax(draw):
     counts, shape = lengths(draw, rows, width), (rows, *lengths(draw, draw.randint(0, 2), 3), width)
     if flip(draw):
         return Case("ragged", masked_softmax, lambda: (softmax.ragged(counts),))
-    masked = softmax.with_mask(shape, (rows, width), counts if flip(draw) else None)
+    mask_shape = (rows, *[1] * (len(shape) - 2), width)
+    masked = softmax.with_mask(shape, mask_shape, counts if flip(draw) else None)
     build = draw.choice([softmax.with_lengths(shape, counts), masked])
     return Case("padded", softmax.padded, build)
 

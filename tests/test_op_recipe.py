@@ -183,3 +183,19 @@ def test_export_keeps_gradients(case):
 def test_layouts_that_the_host_reads_stay_out_of_cuda_graphs(name, capturable):
     calls = recorded_calls(CORE[name], DEVICE)
     assert [torch.Tag.cudagraph_unsafe not in op.tags for op, _ in calls] == [capturable] * 2
+
+
+@pytest.mark.compile
+def test_the_compiler_follows_the_chosen_backend():
+    torch.compiler.reset()
+    fused = []
+
+    def record(graph, _):
+        fused.append("fastrnn.masked_softmax" in graph.code)
+        return graph
+
+    compiled = torch.compile(fastrnn.masked_softmax, fullgraph=True, backend=record)
+    for name in ("reference", "auto"):
+        with fastrnn.backend(name):
+            compiled(torch.randn(2, 3, device=DEVICE))
+    assert fused == [False, True]

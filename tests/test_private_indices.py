@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import torch._functorch.config
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -86,6 +87,7 @@ def test_compiled(name):
 
 @pytest.mark.compile
 @pytest.mark.parametrize("route", ["auto", "reference"])
+@torch._functorch.config.patch(enable_autograd_cache=False)  # Its key ignores an op's gradient.
 def test_compiled_by_inductor(route):
     torch.compiler.reset()
     case = CORE["masked_softmax-lengths"]

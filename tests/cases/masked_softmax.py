@@ -39,7 +39,7 @@ CASES = [
     Case("mask-of-whole-rows", padded, with_mask((2, 4, 6), (2, 4, 1))),
     Case(
         "strided",
-        lambda scores, lengths, mask: padded(scores.mT, lengths[::2], mask.T),
+        lambda scores, lengths, mask: padded(scores.mT, lengths[::2], mask.T[:, None]),
         lambda: (torch.randn(3, 7, 2), torch.tensor([7, 9, 3, 9, 5]), torch.rand(7, 3) < 0.3),
     ),
     Case("no-rows", padded, with_lengths((0, 4), [])),
