@@ -22,8 +22,8 @@ build: .venv/installed
 
 test: build
 	$(BIN)/python -m pytest
-	@$(BIN)/python -c 'import onnxruntime' 2>/dev/null || echo "Left out: the benchmarks' tests \
-	against ONNX Runtime, which is not installed. It has no build for Python 3.15."
+	@$(BIN)/python -c 'import onnxruntime' 2>/dev/null || echo "Left out: the ONNX export \
+	tests and the benchmarks' tests against ONNX Runtime, which is not installed. It has no build for Python 3.15."
 
 sanitize: build
 	.ci/sanitize $(abspath $(BIN)/python) 40 16

@@ -4,6 +4,7 @@ It saves the work that stock PyTorch lets it save. The question is projected onc
 encoder's reverse direction runs once over each sentence that holds a start.
 """
 
+import copy
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -81,7 +82,7 @@ class OneWayPair(nn.ModuleList):
 class PackedBiLSTM(nn.Module):
     def __init__(self, both: fastrnn.LSTM) -> None:
         super().__init__()
-        self.lstm = fastrnn.revert(both)
+        self.lstm = fastrnn.revert(copy.copy(both))
         self.lstm.flatten_parameters()
 
     def forward(self, x: Tensor, lengths: Tensor) -> Tensor:

@@ -1,16 +1,20 @@
-"""The one place that chooses between the CPU kernels, the GPU kernels and the reference."""
+"""The one place that chooses between our CPU and GPU kernels, torch's op and the reference."""
 
+import ctypes
+import os
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 import torch
+
+from fastrnn._torch_internals import constant_when_compiled, restore_in_checkpoints
 
 # What the kernels compute in, with the codes of `DType` in csrc/common/dtype.h.
 KERNEL_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -37,6 +41,9 @@ def backend(name: str) -> Iterator[None]:
         choice.reference = previous
 
 
+restore_in_checkpoints(lambda: partial(backend, "reference" if choice.reference else "auto"))
+
+
 def instruction_sets() -> list[str]:
     """The CPU builds that this processor can run, fastest last. Honours ATEN_CPU_CAPABILITY."""
     extra = {"AVX2": ["avx2"], "AVX512": ["avx2", "avx512"]}
@@ -45,7 +52,20 @@ def instruction_sets() -> list[str]:
 
 @cache
 def cpu_extension() -> ModuleType:
-    return import_module(f"fastrnn._cpu_{instruction_sets()[-1]}")
+    extension = import_module(f"fastrnn._cpu_{instruction_sets()[-1]}")
+    _end_threads_before_forks(extension)
+    return extension
+
+
+def _end_threads_before_forks(extension: ModuleType) -> None:
+    """A forked child would wait forever for its parent's OpenMP threads, which it does not have.
+
+    Once they are ended, each process starts its own at its next parallel region.
+    """
+    # Looked up through the extension, so that it is the OpenMP library that the kernels use.
+    if pause := getattr(ctypes.CDLL(extension.__file__), "omp_pause_resource_all", None):
+        omp_pause_soft = 1
+        os.register_at_fork(before=partial(pause, omp_pause_soft))
 
 
 def has_cuda_build() -> bool:
@@ -81,7 +101,11 @@ def obstacle(device: torch.device, needs_cuda_build: bool) -> str | None:
 
 @cache
 def _warn_once(reason: str) -> None:
-    warnings.warn(f"fastrnn is using its slow reference code: {reason}", stacklevel=2)
+    warnings.warn(
+        "fastrnn is using torch's kernels for recurrent layers, and its slow reference code for "
+        f"the other ops: {reason}",
+        stacklevel=2,
+    )
 
 
 @cache
@@ -94,12 +118,36 @@ def _ready(device: torch.device, needs_cuda_build: bool) -> bool:
     return reason is None
 
 
+@constant_when_compiled
 def has_kernels(device: torch.device, dtype: torch.dtype, needs_cuda_build: bool) -> bool:
     return dtype in KERNEL_DTYPES and _ready(device, needs_cuda_build)
 
 
-# What torch.compiler.assume_constant_result sets, without its second-long import of Dynamo.
-has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def prefers_torch(x: torch.Tensor, projected: bool) -> bool:
+    """Whether a recurrent layer over `x` should run on torch's fused op, if that can do the job.
+
+    Otherwise it runs on our kernels, or failing those on the reference. A module also asks this of
+    its first weight, to know whether cuDNN needs its weights in one storage.
+    """
+    return projected or not has_kernels(x.device, x.dtype, True)
+
+
+def describe_choice(device: torch.device, dtype: torch.dtype) -> str:
+    """Which code runs, in words, with the reason if it is not our kernels."""
+    if device.type not in ("cpu", "cuda"):
+        reason: str | None = f"there are no kernels for {device.type} devices"
+    elif dtype not in KERNEL_DTYPES:
+        reason = f"there are no kernels for {str(dtype).removeprefix('torch.')}"
+    elif (reason := obstacle(device, needs_cuda_build=True)) is None:
+        return "fastrnn's kernels"
+    elif obstacle(device, needs_cuda_build=False) is None:
+        return f"torch's fused op for LSTM, Triton or the reference for the rest, because {reason}"
+    return f"torch's fused op for LSTM, the reference for the rest, because {reason}"
+
+
+@constant_when_compiled  # Dynamo would answer False by itself.
+def exporting_to_onnx() -> bool:
+    return torch.onnx.is_in_onnx_export()
 
 
 def on_gpu(tensor: torch.Tensor) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastrnn._private import mark_if_converted, traced_copy
 from fastrnn._storage import check_storage
+from fastrnn._torch_internals import break_graph
 
 Indices = Tensor | Sequence[Any]
 
@@ -18,8 +19,10 @@ def as_indices(name: str, value: Indices) -> Tensor:
     if isinstance(value, Tensor):
         check_storage(name, value)
     else:
+        if torch.compiler.is_dynamo_compiling() and _changes_between_calls(value):
+            break_graph(f"fastrnn: pass {name} as a tensor; a list is compiled anew for each batch")
         try:
-            value = torch.as_tensor(value)
+            value = torch.as_tensor(value, device="cpu")
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{name} must be a tensor or a list of integers: {error}") from None
         if value.numel() == 0:
@@ -29,6 +32,15 @@ def as_indices(name: str, value: Indices) -> Tensor:
     if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
         raise TypeError(f"{name} must hold integers, got {value.dtype}")
     return value.long()
+
+
+def _changes_between_calls(value: object) -> bool:
+    """Whether Dynamo takes an integer in this (nested) list for a variable."""
+    if isinstance(value, (list, tuple)):
+        return any(_changes_between_calls(item) for item in value)
+    return isinstance(value, int) and not torch.fx.experimental.symbolic_shapes.has_static_value(
+        value
+    )
 
 
 def indices_on(
@@ -75,20 +87,31 @@ def check_range(name: str, value: float, least: float, most: float) -> None:
 
 
 def check_count(name: str, value: int, least: int, most: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, Integral, torch.SymInt)):
+    integer = isinstance(value, (int, Integral, torch.SymInt)) and not isinstance(value, bool)
+    if not integer and not torch.jit.is_tracing():  # In a trace, a size is a tensor.
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     check_range(name, value, least, most)
 
 
 def check_number(name: str, value: float, least: float, most: float) -> None:
-    if not isinstance(value, (float, int, Real, torch.SymFloat, torch.SymInt)):
+    if isinstance(value, bool) or not isinstance(
+        value, (float, int, Real, torch.SymFloat, torch.SymInt)
+    ):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     check_range(name, value, least, most)
 
 
+def check_flag(name: str, value: object) -> None:
+    if value not in (False, True):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
 def check_floating(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+        advice = ""
+        if isinstance(value, torch.fx.Proxy):
+            advice = "; under torch.fx, call fastrnn's functions from one marked with torch.fx.wrap"
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}{advice}")
     if not value.is_floating_point():
         raise TypeError(f"{name} must have a floating-point dtype, got {value.dtype}")
 

@@ -3,7 +3,7 @@
 A call takes one of three routes:
 
 - The reference, when it is asked for, when there is no kernel for the device or dtype, and under
-  forward-mode differentiation or a `torch.func` transform.
+  forward-mode differentiation, a `torch.func` transform or ONNX export.
 - `torch.ops.fastrnn.<name>`, when anything watches the dispatcher: compile, export, the profiler,
   a dispatch mode or a tensor subclass.
 - The kernels directly otherwise, since the dispatcher costs more than a small kernel does.
@@ -21,8 +21,10 @@ from torch import Tensor
 from torch._C import _dispatch_isTensorSubclassLike, _has_torch_function, _is_tracing
 from torch.autograd import _profiler_enabled, forward_ad
 from torch.compiler import is_compiling
+from torch.nn import Parameter
 
 from fastrnn import _backend
+from fastrnn._flops import count_flops
 from fastrnn._private import private_indices
 from fastrnn._storage import any_freed, check_storages, check_storages_in_backward
 
@@ -95,6 +97,7 @@ class Op:
     check_shapes: raises for bad shapes, dtypes and devices. It runs before all of the above.
     check_values: raises for bad offsets, lengths and indices. It runs before the reference, and to
         explain the IndexError of a kernel that refused them.
+    fallback: what the registered op runs where it has no kernel. Without it, that raises.
     capturable: False keeps the op out of the CUDA graphs that `torch.compile` makes.
     """
 
@@ -109,11 +112,13 @@ class Op:
         check_values: Callable[..., None],
         gradient: Gradient | None = None,
         needs_cuda_build: bool = False,
+        fallback: Callable[..., Outputs] | None = None,
         capturable: bool = True,
     ) -> None:
         self.run, self.fake, self.reference = run, fake, reference
         self.check_shapes, self.check_values = check_shapes, check_values
         self.gradient, self.needs_cuda_build = gradient, needs_cuda_build
+        self.fallback = fallback
 
         tags = [torch.Tag.pt2_compliant_tag, *([] if capturable else [torch.Tag.cudagraph_unsafe])]
         self.name = name = _library.define(schema, tags=tags)
@@ -123,16 +128,21 @@ class Op:
         self._list_slots = [
             i for i, k in enumerate(kinds) if k.startswith("List") and "Tensor" in k
         ]
-        for key in ("CPU", "CUDA"):
+        # `torch.jit.trace` cannot record these kinds.
+        self._traceable = not {"List[bool]", "List[Optional[Tensor]]"} & set(kinds)
+        for key in ("CompositeExplicitAutograd",) if fallback else ("CPU", "CUDA"):
             _library.impl(name, self._dispatched, key)
         torch.library.register_fake(f"fastrnn::{name}", self._faked, lib=_library)
+        count_flops(self.overload)
         if gradient:
             gradient.register(f"fastrnn::{name}")
             self._apply = _eager_function(self, gradient)
 
     def __call__(self, *args: Any) -> Outputs:
-        if wants_reference() or not self._has_kernels(args):
+        if wants_reference():
             return self._refer(args)
+        if not self._has_kernels(args):
+            return self._dispatch(args) if self._falls_back() else self._refer(args)
         if is_compiling():
             return self._dispatch(args)
         tensors = self._readable_tensors(args)
@@ -184,11 +194,18 @@ class Op:
         like = args[0][0] if 0 in self._list_slots else args[0]
         return _backend.has_kernels(like.device, like.dtype, self.needs_cuda_build)
 
+    def _falls_back(self) -> bool:
+        """In a graph, which would unroll the reference, and in that graph's backward pass."""
+        last_pass = self.gradient is None and not torch.is_grad_enabled()
+        return self.fallback is not None and (is_compiling() or _is_tracing() or last_pass)
+
     def _refer(self, args: Sequence[Any]) -> Outputs:
         eager = not is_compiling()
         if eager:
             self._readable_tensors(args)
         self.check_shapes(*args)
+        if eager and _is_tracing():  # A trace must depend on neither values nor the grad mode.
+            return self.reference(*args)
         if eager:
             self.check_values(*args)
         tracked = torch.is_grad_enabled() and (
@@ -203,18 +220,27 @@ class Op:
             check_storages_in_backward(_splice(results), self._by_name(private))
         return results
 
+    def _has_no_form_in_graph(self) -> bool:
+        return _backend.exporting_to_onnx() or not (is_compiling() or self._traceable)
+
     def _dispatch(self, args: Sequence[Any]) -> Outputs:
+        if (is_compiling() or _is_tracing()) and self._has_no_form_in_graph():
+            return self._refer(args)
         results = self.overload(*args)
         return results if isinstance(results, tuple) else (results,)
 
     def _dispatched(self, *args: Any) -> Any:
-        if not self._has_kernels(args):
+        self._readable_tensors(args)
+        if self._has_kernels(args):
+            return _unwrap(self.launch(args))
+        if self.fallback is None:
             raise NotImplementedError(
                 f"fastrnn::{self.name} has no kernel for this dtype and device; the functions in "
                 "`fastrnn` accept them"
             )
-        self._readable_tensors(args)
-        return _unwrap(self.launch(args))
+        self.check_shapes(*args)
+        self.check_values(*args)
+        return _unwrap(self.fallback(*args))
 
     def _faked(self, *args: Any) -> Any:
         self.check_shapes(*args)
@@ -338,6 +364,10 @@ def _watched(tensors: list[Tensor]) -> bool:
     if _has_torch_function(tensors) or _profiler_enabled() or _is_tracing():
         return True
     for tensor in tensors:
-        if _dispatch_isTensorSubclassLike(tensor) or tensor.is_neg() or tensor._is_zerotensor():
+        # A parameter wraps nothing, and the first tensor tells of any dispatch mode.
+        plain = type(tensor) is Parameter and tensor is not tensors[0]
+        if not plain and (_dispatch_isTensorSubclassLike(tensor) or tensor._is_zerotensor()):
+            return True
+        if tensor.is_neg():
             return True
     return False

@@ -15,6 +15,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_compiling
 
 from fastrnn import _backend
+from fastrnn._torch_internals import constant_when_compiled
 
 _INDEX_DTYPES = (torch.int64, torch.bool)
 _MARK = "_fastrnn_private"
@@ -76,9 +77,6 @@ def traced_copy(tensor: Tensor) -> Tensor:
     return tensor.clone() if _exporting() else _opaque_copy(tensor)
 
 
+@constant_when_compiled  # If Dynamo traced it, torch 2.11 would answer True under `torch.compile`.
 def _exporting() -> bool:
     return torch.compiler.is_exporting()
-
-
-# Dynamo then calls it. If it traced it, torch 2.11 would answer True under `torch.compile` as well.
-_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -37,7 +37,11 @@ def check() -> int:
     devices = [torch.device("cpu")]
     devices += [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     problems = sum(check_device(device) for device in devices)
-    if len(devices) == 1:
+    other = torch.accelerator.current_accelerator(check_available=True)
+    if other is not None and other.type != "cuda":
+        print(f"\nGPU: {other.type}")
+        report_choices(other)
+    elif len(devices) == 1:
         cause = (
             "this torch is a CPU-only build" if torch.version.cuda is None else "torch sees none"
         )
@@ -58,6 +62,7 @@ def check_device(device: torch.device) -> int:
             f"{torch.backends.cpu.get_cpu_capability()}, on {torch.get_num_threads()} threads"
         )
     print(f"\n{title}")
+    report_choices(device)
     if device.type == "cuda" and not _backend.obstacle(device, needs_cuda_build=True):
         plan = import_module("fastrnn.kernels.lstm").plan
         for hidden in (64, 256, 512, 1024, 2048):
@@ -74,10 +79,18 @@ def check_device(device: torch.device) -> int:
     return problems
 
 
+def report_choices(device: torch.device) -> None:
+    """Print which code runs for each dtype, and why if it is not our kernels."""
+    for dtype in (*_backend.KERNEL_DTYPES, torch.float64):
+        if device.type == "mps" and dtype == torch.float64:
+            continue  # The device has no such type.
+        print(f"  {str(dtype).removeprefix('torch.')}: {_backend.describe_choice(device, dtype)}")
+
+
 def _check_sample(sample: Sample, device: torch.device, worker: Worker) -> list[str]:
     """Print the sample's row. Returns its problems."""
     if reason := _backend.obstacle(device, sample.needs_cuda_build):
-        return [f"{sample.name} uses the slow reference: {reason}"]
+        return [f"{sample.name} has no kernel: {reason}"]
     cells, problems = [], []
     for dtype in [torch.float32] if sample.tf32 else _backend.KERNEL_DTYPES:
         try:

@@ -35,6 +35,8 @@ def test_check_passes_and_names_what_is_in_use(monkeypatch, capsys):
     assert main(["check"]) == 0
     report = capsys.readouterr().out
     assert f"CPU: {_backend.instruction_sets()[-1]} kernels" in report
+    assert "float32: fastrnn's kernels" in report
+    assert "float64: torch's fused op for LSTM, the reference for the rest, because there" in report
     assert all(name in report for name in [*OPS, "seq_slice", "cross_entropy_over_beam", "GPU"])
 
 
@@ -63,14 +65,21 @@ def test_check_catches_wrong_kernels_and_covers_the_translators_own(monkeypatch,
 
 def test_check_reports_a_missing_build(no_cpu_extension, capsys):
     assert check.check_device(torch.device("cpu")) > 0
-    assert "did not load (undefined symbol); reinstall" in capsys.readouterr().out
+    report = capsys.readouterr().out
+    assert "did not load (undefined symbol); reinstall" in report
+    assert "float32: torch's fused op for LSTM, the reference for the rest, because the C" in report
+
+
+def test_check_explains_a_device_without_kernels(capsys):
+    check.report_choices(torch.device("mps"))
+    assert capsys.readouterr().out.count("no kernels for mps devices") == 3
 
 
 def test_without_kernels_ops_fall_back_and_warn_once(no_cpu_extension):
     stock, x = torch.nn.LSTM(3, 4), torch.randn(5, 2, 3)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        torch.testing.assert_close(fastrnn.convert(stock)(x), stock(x))
+        torch.testing.assert_close(fastrnn.lstm(x, stock.all_weights), stock(x))
         torch.testing.assert_close(fastrnn.masked_softmax(x), x.softmax(-1))
     assert ["undefined symbol" in str(warning.message) for warning in caught] == [True]
 

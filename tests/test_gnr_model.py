@@ -1,5 +1,6 @@
 """The reader's network, search and Python calls."""
 
+import copy
 import math
 from pathlib import Path
 from unittest.mock import patch
@@ -33,7 +34,7 @@ def plain_search(model, pair, width, prune):
     network = model.network
     question, passage = network.encode(batch_of(model, [pair]))
     for_sentence, for_start, *for_end = network.scorers(question[0]).split(network.scorer_sizes)
-    sentences, span_encoder = passage.to_list()[0], fastrnn.revert(network.span_encoder)
+    sentences, span_encoder = passage.to_list()[0], fastrnn.revert(copy.copy(network.span_encoder))
 
     def scores(path):
         if not path:

@@ -106,7 +106,7 @@ def test_result_dtypes(backend, dtype):
         (Ragged(torch.zeros(3, 2), [0, 3]), 1, ValueError, r"\[tokens, 1\], got \[3, 2\]"),
         (Ragged(torch.zeros(3), [0, 3]), 2.0, TypeError, "k must be an integer"),
         (Ragged(torch.zeros(3), [0, 3]), True, TypeError, "k must be an integer"),
-        (Ragged(torch.zeros(3), [0, 3]), 0, ValueError, "k must be from 1 to 2048, got 0"),
+        (Ragged(torch.zeros(3), [0, 3]), -1, ValueError, "k must be from 0 to 2048, got -1"),
         (Ragged(torch.zeros(3), [0, 3]), LARGEST_K + 1, ValueError, "to 2048, got 2049"),
         (Ragged(torch.zeros(3), [1, 3]), 1, ValueError, r"scores.offsets\[0\] is 1"),
         (Ragged(torch.zeros(3), [0, 9, 3]), 1, ValueError, r"scores.offsets\[2\] is 3, below"),
@@ -130,3 +130,10 @@ def test_backward_refuses_bad_indices(host_backend, index):
     args = torch.ones(1, 1), torch.tensor([[index]]), torch.tensor([0, 2]), 2
     with pytest.raises(ValueError, match=rf"indices\[0, 0\] is {index}"):
         torch.ops.fastrnn.kmax_seq_score_backward(*args)
+
+
+def test_k_of_zero_gives_empty_results_as_topk_does(backend):
+    scores = torch.randn(5, device=backend.device, requires_grad=True)
+    values, indices = fastrnn.kmax_seq_score(Ragged(scores, [0, 2, 5]), 0)
+    assert values.shape == indices.shape == (2, 0)
+    assert torch.equal(torch.autograd.grad(values.sum(), scores)[0], torch.zeros_like(scores))

@@ -335,11 +335,29 @@ BAD_INPUT = {
         x, [[m.weight_ih_l0, make_weights(3, 6)[0][1]]]
     ),
     "recurrent_dropout must be from 0 to 1": lambda m, x: LSTM(3, 5, recurrent_dropout=2),
+    "recurrent_dropout must be a number, got bool": lambda m, x: LSTM(3, 5, recurrent_dropout=True),
+    "reverse must be True or False, got 'no'": lambda m, x: LSTM(3, 5, reverse="no"),
+    "peepholes must be a list of tensors, got bool": lambda m, x: fastrnn.lstm(
+        x, m.all_weights, peepholes=True
+    ),
+    "weight_ih is empty": lambda m, x: fastrnn.lstm(
+        x.new_ones(4, 2, 20), [[x.new_ones(20, 0), m.weight_hh_l0]]
+    ),
+    "only weight_ih may be None": lambda m, x: fastrnn.lstm(
+        x, [[m.weight_ih_l0, m.weight_hh_l0, None, None]]
+    ),
     "reverse=True is for one": lambda m, x: LSTM(3, 5, bidirectional=True, reverse=True),
 }
 
 
 @pytest.mark.parametrize("message", BAD_INPUT)
 def test_bad_input_names_its_cause(host_backend, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        BAD_INPUT[message](LSTM(3, 5), torch.randn(4, 2, 3))
+
+
+@pytest.mark.parametrize("message", BAD_INPUT)
+def test_bad_input_names_its_cause_on_the_way_to_torchs_op(monkeypatch, message):
+    monkeypatch.setattr(fastrnn._backend, "has_kernels", lambda *args: False)
     with pytest.raises((ValueError, TypeError), match=message):
         BAD_INPUT[message](LSTM(3, 5), torch.randn(4, 2, 3))

@@ -1,13 +1,14 @@
 """What programs do with an nn.LSTM besides calling it."""
 
 import copy
-import io
 import pickle
+import subprocess
+import sys
+import warnings
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, parametrize
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -33,17 +34,52 @@ def test_same_seed_gives_nn_lstms_parameters_and_attributes(options):
     assert list(ours.state_dict()) == list(stock.state_dict())
     assert_close(ours.all_weights, stock.all_weights, rtol=0, atol=0)
     assert repr(ours) == repr(stock)
-    assert [name for name in dir(stock) if not hasattr(ours, name)] == ["_flat_weight_refs"]
+    assert [name for name in dir(stock) if not hasattr(ours, name)] == []
     stock.load_state_dict(ours.state_dict())
 
 
-def test_is_an_rnn_base_that_caches_no_weights():
-    module = LSTM(3, 5).to(torch.float64)
-    module.flatten_parameters()
-    assert isinstance(module, nn.RNNBase)
-    assert not isinstance(module, nn.LSTM)
-    assert not {"_flat_weights", "_flat_weight_refs"} & vars(module).keys()
-    assert len({p.untyped_storage().data_ptr() for p in module.parameters()}) == 4
+def test_is_an_nn_lstm_that_keeps_its_list_of_weights():
+    module = LSTM(3, 5, 2).to(torch.float64)
+    assert isinstance(module, nn.LSTM)
+    module.weight_hh_l1 = nn.Parameter(module.weight_hh_l0.detach())
+    listed = zip(module._flat_weights_names, module._flat_weights, strict=True)
+    assert all(weight is getattr(module, name) for name, weight in listed)
+
+
+def set_the_list(module):
+    module._flat_weights = [2 * weight for weight in module._flat_weights]
+
+
+def edit_the_list(module):
+    module._flat_weights[1] = module.weight_hh_l0.flip(0)
+
+
+def edit_the_parameters(module):
+    module._parameters["weight_hh_l0"] = nn.Parameter(module.weight_hh_l0.detach().flip(0))
+
+
+def edit_both(module):
+    edit_the_parameters(module)
+    module(X)
+    set_the_list(module)
+
+
+def load_by_assignment(module):
+    module.load_state_dict({k: -v for k, v in module.state_dict().items()}, assign=True)
+
+
+@pytest.mark.parametrize(
+    "edit", [set_the_list, edit_the_list, edit_the_parameters, edit_both, load_by_assignment]
+)
+def test_weights_are_replaced_as_on_nn_lstm(edit):
+    stock = nn.LSTM(3, 5, 2)
+    ours, before = fastrnn.convert(copy.deepcopy(stock)), stock(X)[0]
+    edit(stock)
+    edit(ours)
+    assert not torch.allclose(stock(X)[0], before)
+    torch.compiler.reset()
+    assert_close(torch.compile(ours, fullgraph=True, backend="eager")(X), stock(X))
+    assert_close(ours(X), stock(X))
 
 
 def test_an_edit_through_data_takes_effect(backend):
@@ -197,99 +233,90 @@ def test_compiles_over_rows_whose_count_depends_on_data():
     assert_same_run(torch.compile(spans, fullgraph=True), module, args, {}, eager=spans)
 
 
-class Tagger(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.ModuleList([nn.LSTM(3, 4, 2, bidirectional=True), nn.Linear(8, 2)])
-
-    def forward(self, x):
-        return self.layers[1](self.layers[0](x)[0])
-
-
-def test_convert_and_revert_share_parameters_with_the_optimiser():
-    model, twin = Tagger(), Tagger()
-    twin.load_state_dict(model.state_dict())
-    optimisers = [torch.optim.SGD(m.parameters(), 0.1, momentum=0.9) for m in (model, twin)]
-    for swap, kind in ((fastrnn.convert, LSTM), (fastrnn.revert, nn.LSTM)):
-        assert swap(model) is model
-        assert type(model.layers[0]) is kind
-        for m, optimiser in zip((model, twin), optimisers, strict=True):
-            optimiser.zero_grad()
-            m(X).square().sum().backward()
-            optimiser.step()
-        assert_close(model.state_dict(), twin.state_dict())
-
-
-def test_convert_keeps_mode_hooks_and_sharing():
-    stock, calls = nn.LSTM(3, 5).eval(), []
-    stock.register_forward_hook(lambda module, *_: calls.append(type(module)))
-    model = fastrnn.convert(nn.ModuleDict({"a": stock, "b": nn.Sequential(stock)}))
-    assert model.a is model.b[0]
-    assert not model.a.training
-    assert_close(model.a(X), stock(X))
-    assert calls == [LSTM, nn.LSTM]
-    assert fastrnn.convert(stock).weight_ih_l0 is stock.weight_ih_l0
-
-
-@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
-@pytest.mark.parametrize("normalise", [parametrizations.weight_norm, nn.utils.weight_norm])
-def test_convert_keeps_reparametrised_weights(normalise):
-    stock = normalise(nn.LSTM(3, 5), "weight_hh_l0")
-    expected = parameter_gradients(stock, stock(X)[0])
-    ours = fastrnn.convert(stock)
-    assert isinstance(ours, LSTM)
-    assert_close(parameter_gradients(ours, ours(X)[0]), expected)
-    assert_close(fastrnn.revert(ours)(X), ours(X))
-    if parametrize.is_parametrized(ours):
-        assert type(parametrize.remove_parametrizations(ours, "weight_hh_l0")) is LSTM
-
-
-def test_what_cannot_be_swapped_is_left_and_reported():
+@pytest.mark.compile
+def test_only_our_modules_are_let_into_a_graph():
     class Flipped(nn.LSTM):
         def forward(self, x):
-            return super().forward(x.flip(0))
+            return super().forward(x.flip(0))[0]
 
-    class Preset(nn.LSTM):
-        def __init__(self):
-            super().__init__(3, 5)
-
-    model = nn.ModuleDict(
-        {"own": Flipped(3, 5), "preset": Preset(), "back": LSTM(3, 5, reverse=True)}
-    )
-    with pytest.warns(UserWarning, match=r"left own \(Flipped\).*lose its forward"):
-        fastrnn.convert(model)
-    assert [type(module) for module in model.values()] == [Flipped, LSTM, LSTM]
-    with pytest.warns(UserWarning, match="left back.*lose its reverse"):
-        fastrnn.revert(model)
-    assert [type(module) for module in model.values()] == [Flipped, nn.LSTM, LSTM]
+    torch.compiler.reset()
+    model = nn.Sequential(Flipped(3, 5), nn.Tanh())
+    expected, compiled = model(X), torch.compile(model, fullgraph=True, backend="aot_eager")
+    fastrnn.convert(model)
+    assert_close(compiled(X), expected)
+    assert not torch._dynamo.config.allow_rnn
+    fastrnn.revert(model)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="RNN"):
+        compiled(X)
 
 
-@pytest.mark.filterwarnings("ignore")
-class TestRevertLeadsTo:
-    @pytest.fixture
-    def models(self):
-        model = Tagger().eval()
-        model.layers[0] = LSTM(3, 4, 2, bidirectional=True).eval()
-        return fastrnn.revert(copy.deepcopy(model)), model(X)
+@pytest.mark.compile
+def test_compiles_when_dynamo_is_imported_later():
+    code = """
+import torch, fastrnn
+model = torch.nn.Sequential(fastrnn.LSTM(2, 3))
+print(list(torch.compile(model, fullgraph=True, backend="eager")(torch.ones(4, 2))[0].shape))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[4, 3]\n"
 
-    def test_a_program_that_needs_no_fastrnn(self, models):
-        if hasattr(torch.jit, "script"):
-            program = torch.jit.script(models[0])
-            graph = program.inlined_graph
-        else:  # The manual says which torch has no TorchScript, and offers this instead.
-            program = torch.export.export(models[0], (X,)).module()
-            graph = program.graph
-        assert "aten::lstm" in str(graph) or "aten.lstm" in str(graph)
-        assert_close(program(X), models[1])
 
-    def test_dynamic_quantisation(self, models):
-        quantised = torch.ao.quantization.quantize_dynamic(models[0], {nn.LSTM})
-        assert isinstance(quantised.layers[0], torch.ao.nn.quantized.dynamic.LSTM)
-        assert_close(quantised(X), models[1], rtol=0, atol=0.02)
+@pytest.mark.compile
+def test_a_list_of_lengths_that_changes_asks_for_a_tensor():
+    def run(x, lengths):
+        return module(x, lengths=lengths)
 
-    def test_onnx(self, models):
-        evaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
-        file = io.BytesIO()
-        torch.onnx.export(models[0], (X,), file, input_names=["x"], dynamo=False)
-        (out,) = evaluator(file.getvalue()).run(None, {"x": X.numpy()})
-        assert_close(torch.from_numpy(out), models[1])
+    torch.compiler.reset()
+    module, x = LSTM(3, 5), torch.randn(6, 2, 3)
+    assert_close(torch.compile(run, fullgraph=True, backend="eager")(x, [5, 3]), run(x, [5, 3]))
+    torch.compiler.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="pass lengths as a tensor"):
+        torch.compile(run, fullgraph=True, dynamic=True, backend="eager")(x, [5, 3])
+    torch.compiler.reset()
+    with_breaks = torch.compile(run, dynamic=True, backend="eager")
+    for lengths in ([5, 3], [2, 4]):
+        assert_close(with_breaks(x, lengths), run(x, lengths))
+
+
+@pytest.mark.compile
+def test_a_state_of_another_batch_is_refused_also_when_compiled():
+    torch.compiler.reset()
+    module, packed = LSTM(3, 5), pack_padded_sequence(X, [4, 2])
+    state = tuple(torch.zeros(2, 1, 3, 5))
+    with pytest.raises(ValueError, match=r"h_0 must have shape \[1, 2, \*\]"):
+        module(packed, state)
+    with pytest.raises(RuntimeError, match="hx must have the input's batch"):
+        torch.compile(module, fullgraph=True, backend="aot_eager")(packed, state)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_batch_first_output_is_contiguous_on_every_route(dtype):
+    x = X.to(DEVICE, dtype)
+    for options in ({}, {"proj_size": 2}):
+        assert LSTM(3, 5, batch_first=True, **options).to(x)(x)[0].is_contiguous()
+    assert nn.LSTM(3, 5, batch_first=True)(X)[0].transpose(0, 1).is_contiguous()
+
+
+def test_bad_input_raises_value_error_where_nn_lstm_raises_runtime_error():
+    for kind, error in ((nn.LSTM, RuntimeError), (LSTM, ValueError)):
+        with pytest.raises(error):
+            kind(4, 5)(X)
+
+
+def test_dropout_follows_the_seed():
+    module, found = LSTM(3, 5, 2, dropout=0.5, device=DEVICE), []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        found.append(module(X.to(DEVICE))[0])
+    assert torch.equal(found[0], found[1])
+    assert not torch.equal(found[0], found[2])
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_a_projection_leaves_the_warning_filters_alone():
+    module = LSTM(3, 5, proj_size=2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for _ in range(3):
+            warnings.warn("only once", stacklevel=1)
+            module(X)
+    assert [str(warning.message) for warning in caught].count("only once") == 1

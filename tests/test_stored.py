@@ -34,7 +34,9 @@ def load_program(path):
 def test_pickled_modules(path):
     module = torch.load(path, DEVICE, weights_only=False)
     args, expected = values_of(path)
-    assert any(type(part) is fastrnn.LSTM for part in module.modules())
+    (layer,) = [part for part in module.modules() if type(part) is fastrnn.LSTM]
+    assert [known() for known in layer._flat_weight_refs] == layer._flat_weights
+    assert list(map(id, layer._flat_weights)) == [id(w) for ws in layer.all_weights for w in ws]
     assert_agree(outcome(module, tuple(arg.to(DEVICE) for arg in args)), expected)
 
 

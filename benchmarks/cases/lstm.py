@@ -1,5 +1,6 @@
 """The LSTM against `nn.LSTM`, on packed and on padded input."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from random import Random
@@ -62,7 +63,7 @@ class Shape:
 
 def _dense(shape: Shape, steps: int, device: torch.device, dtype: torch.dtype) -> Problem:
     stock = shape.build(device, dtype)
-    ours = fastrnn.convert(stock)
+    ours = fastrnn.convert(copy.copy(stock))
     x = torch.randn(steps, shape.batch, shape.inputs, device=device, dtype=dtype)
     # A single step continues from a state; longer runs start from zeros.
     size = (2, shape.layers * shape.directions, shape.batch, shape.hidden)
@@ -79,7 +80,7 @@ def _dense(shape: Shape, steps: int, device: torch.device, dtype: torch.dtype) -
 
 def _ragged(shape: Shape, lengths: Tensor, device: torch.device, dtype: torch.dtype) -> Problem:
     stock = shape.build(device, dtype)
-    ours = fastrnn.convert(stock)
+    ours = fastrnn.convert(copy.copy(stock))
     x = torch.randn(int(lengths.max()), shape.batch, shape.inputs, device=device, dtype=dtype)
     _, *packing = pack_padded_sequence(x, lengths, enforce_sorted=False)
 

@@ -1,5 +1,6 @@
 """The LSTM with `resets`, against the per-step loop of reinforcement-learning code."""
 
+import copy
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -24,7 +25,7 @@ def _loop(step: Any, x: Tensor, h: Tensor, c: Tensor, resets: Tensor) -> Tensor:
 
 def _problem(shape: Shape, device: torch.device, dtype: torch.dtype) -> Problem:
     stock = shape.build(device, dtype)
-    ours, weights = fastrnn.convert(stock), list(stock.parameters())
+    ours, weights = fastrnn.convert(copy.copy(stock)), list(stock.parameters())
     x = torch.randn(STEPS, shape.batch, shape.inputs, device=device, dtype=dtype)
     h, c = torch.randn(2, 1, shape.batch, shape.hidden, device=device, dtype=dtype)
     resets = torch.rand(STEPS, shape.batch, device=device) < 0.02

@@ -102,6 +102,7 @@ def attention_decoder(
         keep = mark_private(_draw_keep(*shape, dropout, inputs.device))
         scale = 1 / (1 - dropout) if dropout < 1 else 0.0
     cached = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in leaves)
+    cached = cached and not torch.jit.is_tracing()  # A trace must not depend on the grad mode.
     settings = (keep, scale, inputs.known_max_length, cached)
     return inputs.with_values(decoder_op(*leaves, inputs.offsets, keys.offsets, *settings)[0])
 

@@ -14,6 +14,7 @@ from fastrnn._checks import (
     check_range,
     check_tensor,
     first_true,
+    host_can_read,
 )
 from fastrnn._op import Gradient, Op, Outputs
 from fastrnn.ops._arguments import as_scores, check_positions, check_ragged, known
@@ -37,7 +38,7 @@ def kmax_seq_score(scores: Ragged, k: int) -> tuple[Tensor, Tensor]:
 
     Args:
         scores: flat or nested, with values `[tokens]` or `[tokens, 1]`.
-        k: from 1 to 2,048.
+        k: from 0 to 2,048.
 
     Returns:
         values: `[rows, k]`, -inf in spare slots. The others carry gradient.
@@ -45,7 +46,7 @@ def kmax_seq_score(scores: Ragged, k: int) -> tuple[Tensor, Tensor]:
     """
     check_ragged("scores", scores)
     if type(k) is not int and not isinstance(k, torch.SymInt):
-        check_count("k", k, 1, LARGEST_K)
+        check_count("k", k, 0, LARGEST_K)
         k = int(k)
     rows = scores.innermost
     values, indices = _forward(as_scores("scores", rows.values), rows.offsets, k)
@@ -56,7 +57,7 @@ def _check_shapes(scores: Tensor, offsets: Tensor, k: int) -> None:
     if scores.dim() != 1:
         raise ValueError(f"scores must have shape [tokens], got {list(scores.shape)}")
     check_offsets_shape("offsets", offsets, scores.device)
-    check_range("k", k, 1, LARGEST_K)
+    check_range("k", k, 0, LARGEST_K)
 
 
 def _check_values(scores: Tensor, offsets: Tensor, k: int) -> None:
@@ -90,7 +91,10 @@ def _launch(
 
 def _run(scores: Tensor, offsets: Tensor, k: int) -> Outputs:
     results = _allocate(scores, offsets, k)
-    _launch(_forward_kernel, scores, offsets, *results)
+    if k:
+        _launch(_forward_kernel, scores, offsets, *results)
+    elif host_can_read(offsets):
+        _check_values(scores, offsets, k)
     return results
 
 
@@ -108,6 +112,8 @@ def _check_backward_values(grad: Tensor, indices: Tensor, offsets: Tensor, token
 
 
 def _run_backward(grad: Tensor, indices: Tensor, offsets: Tensor, tokens: int) -> Outputs:
+    if indices.shape[1] == 0:
+        return (grad.new_zeros(tokens),)
     grad_scores = grad.new_empty(tokens)
     _launch(_backward_kernel, grad_scores, offsets, grad, indices)
     return (grad_scores,)

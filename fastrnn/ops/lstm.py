@@ -1,11 +1,13 @@
 """The functional LSTM: any input form and any depth, as calls of the one-layer op."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing
+from torch.compiler import is_compiling
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
@@ -20,17 +22,22 @@ from fastrnn._checks import (
     check_tensor,
     host_can_read,
 )
-from fastrnn._op import autocast
+from fastrnn._op import autocast, wants_reference
 from fastrnn._private import mark_private, private_indices
 from fastrnn._storage import check_storage, check_storages
 from fastrnn.ops._arguments import check_same_indices, mask_on
-from fastrnn.ops.lstm_layer import lstm_layer
-from fastrnn.ops.lstm_projection import projected_layer
+from fastrnn.ops._rows import Rows
+from fastrnn.ops.lstm_fallback import on_torch
+from fastrnn.ops.lstm_layer import check_values, lstm_layer
+from fastrnn.ops.lstm_onnx import onnx_layer
+from fastrnn.ops.lstm_projection import Run, projected_layer
 from fastrnn.ragged import Ragged
 from fastrnn.reference.lstm import Layer
 
 Sequences = Tensor | PackedSequence | Ragged
 State = tuple[Tensor, Tensor]
+
+_HOST = torch.device("cpu")
 
 
 def lstm(
@@ -81,41 +88,69 @@ def lstm(
     check_floating("input", x)
     unbatched = isinstance(input, Tensor) and x.dim() == 2
     resets = None if resets is None else _flags(resets, input, x)
+    if not training:
+        dropout = recurrent_dropout = 0.0
+    compiling = is_compiling()
+    tracing = not compiling and _is_tracing()
+    to_torch = (
+        not compiling
+        and (tracing or _backend.prefers_torch(x, len(weights[0]) % 2 == 1))
+        and not (resets is not None or recurrent_dropout or peepholes or return_cells)
+        and _torch_can_run(input, x, weights, lengths, reverse)
+    )
+    # torch's op is planned on the host.
+    lengths_device = _HOST if to_torch else None
     if unbatched:
-        rows = _describe(x.unsqueeze(1), lengths, hx, batch_first=False)
+        rows = _describe(x.unsqueeze(1), lengths, hx, False, lengths_device)
         resets = None if resets is None else resets.unsqueeze(1)
     else:
-        rows = _describe(input, lengths, hx, batch_first)
-    tokens = _token_bound(rows) if torch.is_grad_enabled() else 0
-    if len(weights) > directions and _tracked(weights[-1]):
-        rows, resets = _shared_by_layers(rows, resets)
-    h0s, c0s = _initial_states(hx, input, rows, directions, len(weights), unbatched)
+        rows = _describe(input, lengths, hx, batch_first, lengths_device)
+    first_state = _first_state(hx, input, rows, len(weights), unbatched)
 
-    x, cells, hns, cns = rows.x, None, [], []
-    for depth, first in enumerate(range(0, len(weights), directions)):
-        if depth and training and dropout:
-            x = functional.dropout(x, dropout)
-        own = slice(first, first + directions)
-        x, cells, hn, cn = _run_layer(
-            rows,
-            (x, h0s[depth], c0s[depth], torch.stack(list(peepholes[own])) if peepholes else None),
-            weights[own],
-            resets,
-            recurrent_dropout if training else 0.0,
-            bidirectional or reverse,
-            return_cells and own.stop == len(weights),
-            tokens,
+    found = None
+    if to_torch:
+        if not tracing:
+            _check_rows(rows)
+        found = on_torch(rows, first_state, weights, directions, reverse, dropout)
+        if found is None and lengths is not None:
+            rows = rows._replace(lengths=as_lengths(lengths, rows.steps or 0, x.device))
+    if found is not None:
+        x, cells, state = found[0], None, (found[1], found[2])
+    else:
+        run = onnx_layer if (compiling or tracing) and _backend.exporting_to_onnx() else lstm_layer
+        options = (directions, bidirectional or reverse, dropout, recurrent_dropout, return_cells)
+        x, cells, state = _layer_by_layer(
+            run, rows, first_state, weights, peepholes, resets, tracing, *options
         )
-        hns.append(hn)
-        cns.append(cn)
 
-    state = (hn, cn) if len(hns) == 1 else (torch.cat(hns), torch.cat(cns))
     if unbatched:
         state = (state[0].squeeze(1), state[1].squeeze(1))
     elif isinstance(input, PackedSequence):
         state = _reorder(state, input, "unsorted_indices")
     output = _like(input, x)
     return (output, state, _like(input, cells)) if return_cells else (output, state)
+
+
+def _torch_can_run(
+    input: Sequences, x: Tensor, weights: Sequence[Sequence[Any]], lengths: Any, reverse: bool
+) -> bool:
+    """Whether torch's op should take these rows, in a call whose options nn.LSTM has."""
+    if wants_reference() or any(group[0] is None for group in weights):
+        return False
+    if lengths is None and not reverse and not isinstance(input, Ragged):
+        return True
+    # The rows must be gathered, by indices that a trace would keep and a fake tensor lacks. Our
+    # kernels read them in place, also with a projection.
+    if _is_tracing() or x.is_meta or type(x) not in (Tensor, torch.nn.Parameter):
+        return False
+    return len(weights[0]) % 2 == 0 or _backend.prefers_torch(x, projected=False)
+
+
+def _check_rows(rows: Rows) -> None:
+    check_storages({"lengths": rows.lengths, "input.offsets": rows.offsets})
+    check_tensor("lengths", rows.lengths, (rows.batch,), torch.int64, _HOST)
+    check_tensor("batch_sizes", rows.batch_sizes, (rows.steps,), torch.int64, _HOST)
+    check_values(rows)
 
 
 def _check_options(
@@ -135,14 +170,24 @@ def _check_options(
             raise ValueError(
                 "weights must be equal lists of 2 to 5 tensors, as nn.LSTM.all_weights"
             )
-    if peepholes and len(peepholes) != len(weights):
-        raise ValueError(f"peepholes must have {len(weights)} entries, got {len(peepholes)}")
-    if peepholes and any(entry.shape != peepholes[0].shape for entry in peepholes):
+        for weight in group[1:]:
+            if weight is None:
+                raise TypeError("in weights only weight_ih may be None; leave absent biases out")
+    if peepholes is not None:
+        _check_peepholes(peepholes, len(weights))
+    check_settings(directions == 2, reverse, dropout, recurrent_dropout)
+
+
+def _check_peepholes(peepholes: Sequence[Tensor], count: int) -> None:
+    if not isinstance(peepholes, Sized) or isinstance(peepholes, Tensor):
+        raise TypeError(f"peepholes must be a list of tensors, got {type(peepholes).__name__}")
+    if peepholes and len(peepholes) != count:
+        raise ValueError(f"peepholes must have {count} entries, got {len(peepholes)}")
+    if any(entry.shape != peepholes[0].shape for entry in peepholes):
         shapes = [list(entry.shape) for entry in peepholes]
         raise ValueError(f"peepholes must each have shape [3, hidden_size], got {shapes}")
-    for i, entry in enumerate(peepholes or ()):
+    for i, entry in enumerate(peepholes):
         check_storage(f"peepholes[{i}]", entry)
-    check_settings(directions == 2, reverse, dropout, recurrent_dropout)
 
 
 def check_settings(
@@ -150,8 +195,10 @@ def check_settings(
 ) -> None:
     if bidirectional and reverse:
         raise ValueError("reverse=True is for one direction; a bidirectional LSTM runs both ways")
-    check_number("dropout", dropout, 0, 1)
-    check_number("recurrent_dropout", recurrent_dropout, 0, 1)
+    if type(dropout) is not float or not 0 <= dropout <= 1:  # The usual case needs no call.
+        check_number("dropout", dropout, 0, 1)
+    if type(recurrent_dropout) is not float or not 0 <= recurrent_dropout <= 1:
+        check_number("recurrent_dropout", recurrent_dropout, 0, 1)
 
 
 def _tokens(sequences: Sequences) -> Tensor:
@@ -198,19 +245,13 @@ def _order(packed: PackedSequence) -> Tensor:
     return torch.arange(packed.batch_sizes[0].item(), device=packed.data.device)
 
 
-class _Rows(NamedTuple):
-    """Where the sequences lie, as in `Layer`."""
-
-    x: Tensor
-    lengths: Tensor | None
-    offsets: Tensor | None
-    batch_sizes: Tensor | None
-    batch: int
-    steps: int | None
-    batch_first: bool
-
-
-def _describe(input: Sequences, lengths: Any, hx: State | None, batch_first: bool) -> _Rows:
+def _describe(
+    input: Sequences,
+    lengths: Any,
+    hx: State | None,
+    batch_first: bool,
+    lengths_device: torch.device | None,
+) -> Rows:
     x, offsets, batch_sizes = _tokens(input), None, None
     steps: int | None
     if isinstance(input, Tensor):
@@ -219,7 +260,7 @@ def _describe(input: Sequences, lengths: Any, hx: State | None, batch_first: boo
         first, second, _ = x.shape
         batch, steps = (first, second) if batch_first else (second, first)
         if lengths is not None:
-            lengths = as_lengths(lengths, steps, x.device)
+            lengths = as_lengths(lengths, steps, lengths_device or x.device)
     elif lengths is not None:
         raise ValueError(f"lengths is for padded input; a {type(input).__name__} has its own")
     elif isinstance(input, Ragged):
@@ -234,26 +275,29 @@ def _describe(input: Sequences, lengths: Any, hx: State | None, batch_first: boo
             batch = input.sorted_indices.shape[0]
         elif hx is not None and torch.compiler.is_compiling():
             batch = hx[0].shape[1]
+            torch._assert_async(batch_sizes[0] == batch, "fastrnn: hx must have the input's batch")
+        elif _is_tracing():
+            batch = batch_sizes[0]  # type: ignore[assignment]
         else:
             batch = batch_sizes[0].item() if steps else 0  # type: ignore[assignment]
-    return _Rows(x, lengths, offsets, batch_sizes, batch, steps, batch_first)
+    return Rows(x, lengths, offsets, batch_sizes, batch, steps, batch_first)
 
 
 def _tracked(tensors: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def _shared_by_layers(rows: _Rows, resets: Any) -> tuple[_Rows, Any]:
+def _shared_by_layers(rows: Rows, resets: Any) -> tuple[Rows, Any]:
     """With private copies of the indices, which each layer would otherwise make for itself."""
     check_storages({"lengths": rows.lengths, "input.offsets": rows.offsets, "resets": resets})
     lengths, offsets, batch_sizes, resets = [
         None if copy is None else mark_private(copy)
         for copy in private_indices((rows.lengths, rows.offsets, rows.batch_sizes, resets))
     ]
-    return _Rows(rows.x, lengths, offsets, batch_sizes, *rows[4:]), resets
+    return Rows(rows.x, lengths, offsets, batch_sizes, *rows[4:]), resets
 
 
-def _token_bound(rows: _Rows) -> int:
+def _token_bound(rows: Rows) -> int:
     """The number of real tokens if the host knows it, else the number of rows."""
     count = prod(rows.x.shape[:-1])
     if rows.lengths is not None and host_can_read(rows.lengths):
@@ -278,29 +322,76 @@ def _reorder(state: State, packed: PackedSequence, name: str) -> State:
         raise
 
 
-def _initial_states(
-    hx: State | None, input: Sequences, rows: _Rows, directions: int, count: int, unbatched: bool
-) -> list[Sequence[Tensor | None]]:
-    """Each layer's h_0, and each layer's c_0."""
+def _first_state(
+    hx: State | None, input: Sequences, rows: Rows, count: int, unbatched: bool
+) -> Sequence[Any]:
+    """h_0 and c_0 of all layers, with a batch axis in the order of `rows`, or two Nones."""
     if hx is None:
-        return [[None] * count] * 2
+        return None, None
     if isinstance(hx, Tensor) or len(hx) != 2:
         raise TypeError("hx must be a pair of tensors, (h_0, c_0)")
+    device = rows.x.device
     for name, state in (("h_0", hx[0]), ("c_0", hx[1])):
         check_floating(name, state)
-        shape = (count, None) if unbatched else (count, rows.batch, None)
-        check_tensor(name, state, shape, state.dtype, rows.x.device)
+        shape = state.shape
+        if unbatched or len(shape) != 3 or shape[0] != count or shape[1] != rows.batch:
+            wanted = (count, None) if unbatched else (count, rows.batch, None)
+            check_tensor(name, state, wanted, state.dtype, state.device)
+        if state.device != device:
+            check_tensor(name, state, shape, state.dtype, device)
     if unbatched:
-        hx = (hx[0].unsqueeze(1), hx[1].unsqueeze(1))
-    elif isinstance(input, PackedSequence):
-        hx = _reorder(hx, input, "sorted_indices")
-    if count == directions:
-        return [[hx[0]], [hx[1]]]
-    return [state.split(directions) for state in hx]
+        return hx[0].unsqueeze(1), hx[1].unsqueeze(1)
+    if isinstance(input, PackedSequence):
+        return _reorder(hx, input, "sorted_indices")
+    return hx[0], hx[1]
+
+
+def _layer_by_layer(
+    run: Run,
+    rows: Rows,
+    hx: Sequence[Any],
+    weights: Sequence[Sequence[Any]],
+    peepholes: Sequence[Tensor] | None,
+    resets: Any,
+    tracing: bool,
+    directions: int,
+    reverse: bool,
+    dropout: float,
+    recurrent_dropout: float,
+    return_cells: bool,
+) -> tuple[Any, Any, State]:
+    """(out, cells, (h_n, c_n))."""
+    # A trace must not depend on the grad mode. Its backward pass fills the cache itself.
+    tokens = _token_bound(rows) if torch.is_grad_enabled() and not tracing else 0
+    count, h0s, c0s = len(weights), hx[:1], hx[1:]
+    if count > directions:
+        if _tracked(weights[-1]) and not tracing:
+            rows, resets = _shared_by_layers(rows, resets)
+        h0s, c0s = [[None] * count if state is None else state.split(directions) for state in hx]
+    x, cells, hns, cns = rows.x, None, [], []
+    for depth, first in enumerate(range(0, count, directions)):
+        if depth and dropout:
+            x = functional.dropout(x, dropout)
+        own = slice(first, first + directions)
+        x, cells, hn, cn = _run_layer(
+            run,
+            rows,
+            (x, h0s[depth], c0s[depth], torch.stack(list(peepholes[own])) if peepholes else None),
+            weights[own],
+            resets,
+            recurrent_dropout,
+            reverse,
+            return_cells and own.stop == count,
+            tokens,
+        )
+        hns.append(hn)
+        cns.append(cn)
+    return x, cells, (hn, cn) if count == directions else (torch.cat(hns), torch.cat(cns))
 
 
 def _run_layer(
-    rows: _Rows,
+    run: Run,
+    rows: Rows,
     inputs: tuple[Any, ...],
     groups: Sequence[Sequence[Any]],
     resets: Any,
@@ -314,7 +405,11 @@ def _run_layer(
     weights: list[Any] = []
     for w_ih, w_hh, *others in groups:
         # The layer op takes an empty weight_ih in the place of None.
-        weights += (w_hh.new_empty(w_hh.shape[0], 0) if w_ih is None else w_ih, w_hh)
+        if w_ih is None:
+            w_ih = w_hh.new_empty(w_hh.shape[0], 0)
+        elif w_ih.numel() == 0:
+            raise ValueError("weight_ih is empty; for input that is already projected, pass None")
+        weights += (w_ih, w_hh)
         weights += others[:-1] if projected else others
     tensors = autocast(*inputs, *weights)
     x, h0, c0, peepholes, *weights = tensors
@@ -330,5 +425,5 @@ def _run_layer(
         tokens if _tracked(tensors) else 0,
     )  # fmt: skip
     if projected:
-        return projected_layer(layer, autocast(*[group[-1] for group in groups]))
-    return lstm_layer(layer)[:4]
+        return projected_layer(layer, autocast(*[group[-1] for group in groups]), run)
+    return run(layer)[:4]

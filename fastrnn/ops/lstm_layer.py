@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fastrnn import _backend
 from fastrnn._checks import (
@@ -17,8 +18,11 @@ from fastrnn._checks import (
     host_can_read,
 )
 from fastrnn._op import Gradient, Op, Outputs, reference_gradients
+from fastrnn._torch_internals import autograd_inside_an_op
 from fastrnn.ops._arguments import check_needs
 from fastrnn.ops._buffers import dense, dense_as, empty_gradients, kernel_dtype
+from fastrnn.ops._rows import Rows
+from fastrnn.ops.lstm_fallback import layer_without_kernels
 from fastrnn.reference import lstm as reference
 from fastrnn.reference.lstm import Layer
 
@@ -60,13 +64,16 @@ def check_shapes(layer: Layer, projections: Sequence[Tensor] = ()) -> None:
         check_tensor("weight_hr", projection, (state, hidden), dtype, device)
     names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
     shapes = ((gates, width), (gates, state), (gates,), (gates,))
+    count = len(weights) // directions
     for i, weight in enumerate(weights):
-        kind = i % (len(weights) // directions)
-        check_tensor(names[kind], weight, shapes[kind], dtype, device)
-    check_tensor("h_0", layer.h0, (directions, batch, state), dtype, device)
-    check_tensor("c_0", layer.c0, (directions, batch, hidden), dtype, device)
-    check_tensor("peepholes", layer.peepholes, (directions, 3, hidden), dtype, device)
-    check_tensor("state_mask", layer.state_mask, (directions, batch, state), dtype, device)
+        if weight.shape != shapes[i % count] or weight.dtype != dtype or weight.device != device:
+            check_tensor(names[i % count], weight, shapes[i % count], dtype, device)
+    if layer.h0 is not None or layer.c0 is not None:
+        check_tensor("h_0", layer.h0, (directions, batch, state), dtype, device)
+        check_tensor("c_0", layer.c0, (directions, batch, hidden), dtype, device)
+    if layer.peepholes is not None or layer.state_mask is not None:
+        check_tensor("peepholes", layer.peepholes, (directions, 3, hidden), dtype, device)
+        check_tensor("state_mask", layer.state_mask, (directions, batch, state), dtype, device)
 
     rows: tuple[int | None, ...] = (None,)
     given = [layer.lengths is not None, layer.offsets is not None, layer.batch_sizes is not None]
@@ -83,13 +90,14 @@ def check_shapes(layer: Layer, projections: Sequence[Tensor] = ()) -> None:
         check_tensor("batch_sizes", layer.batch_sizes, (layer.steps,), torch.int64, host)
     else:
         rows = (batch, layer.steps) if layer.batch_first else (layer.steps, batch)
-        check_tensor("lengths", layer.lengths, (batch,), torch.int64, device)
+        if layer.lengths is not None:
+            check_tensor("lengths", layer.lengths, (batch,), torch.int64, device)
     check_tensor("input", x, (*rows, width or directions * gates), dtype, device)
     if layer.resets is not None:
         check_tensor("resets", layer.resets, x.shape[:-1], torch.bool, device)
 
 
-def check_values(layer: Layer) -> None:
+def check_values(layer: Layer | Rows) -> None:
     if layer.lengths is not None:
         check_lengths(layer.lengths, layer.steps or 0)
     elif layer.offsets is not None:
@@ -114,13 +122,8 @@ def _result_shapes(layer: Layer) -> list[tuple[int, ...]]:
 def _allocate(layer: Layer) -> Outputs:
     out, cells, state, _, cache = _result_shapes(layer)
     empty = layer.x.new_empty
-    return (
-        empty(*out),
-        empty(*cells),
-        empty(*state),
-        empty(*state),
-        empty(*cache, dtype=torch.float32),
-    )
+    hn = empty(*state)
+    return empty(*out), empty(*cells), hn, torch.empty_like(hn), empty(*cache, dtype=torch.float32)
 
 
 def _leaves(layer: Sequence[Any]) -> list[Any]:
@@ -209,15 +212,42 @@ def _fake_backward(*args: Any) -> Outputs:
     return ([grad for grad in found if grad is not None],)
 
 
+def _with_leaves(layer: Layer, x: Any, h0: Any, c0: Any, peepholes: Any, *weights: Any) -> Layer:
+    return layer._replace(x=x, h0=h0, c0=c0, peepholes=peepholes, weights=list(weights))
+
+
 def _reference_backward(*args: Any) -> Outputs:
     layer, (_, *grads, needs) = Layer(*args[:_COUNT]), args[_COUNT:]
-
-    def forward(x: Tensor, h0: Any, c0: Any, peepholes: Any, *weights: Tensor) -> Outputs:
-        leaves = {"x": x, "h0": h0, "c0": c0, "peepholes": peepholes, "weights": list(weights)}
-        return reference.lstm_layer(layer._replace(**leaves))
-
-    found = reference_gradients(forward, _leaves(layer), grads)
+    found = reference_gradients(
+        lambda *leaves: reference.lstm_layer(_with_leaves(layer, *leaves)), _leaves(layer), grads
+    )
     return ([grad for grad, needed in zip(found, needs, strict=True) if needed],)
+
+
+def _fallback(*args: Any) -> Outputs:
+    layer = Layer(*args)
+    with torch.no_grad():
+        results = [result.contiguous() for result in layer_without_kernels(layer)]
+    return *results, layer.x.new_zeros(_result_shapes(layer)[-1], dtype=torch.float32)
+
+
+def _fallback_backward(*args: Any) -> Outputs:
+    """Runs the forward pass again, since what torch's op saves cannot leave it."""
+    layer, (_, *grads, needs) = Layer(*args[:_COUNT]), args[_COUNT:]
+    if not layer.return_cells:
+        grads[1] = None
+    with autograd_inside_an_op():
+        leaves = [
+            None if leaf is None else leaf.detach().requires_grad_(needed)
+            for leaf, needed in zip(_leaves(layer), needs, strict=True)
+        ]
+        wanted = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
+        results = layer_without_kernels(_with_leaves(layer, *leaves))
+        pairs = [(y, grad) for y, grad in zip(results, grads, strict=True) if grad is not None]
+        outputs, upstream = [y for y, _ in pairs], [grad for _, grad in pairs]
+        found = torch.autograd.grad(outputs, wanted, upstream, materialize_grads=True)
+    # cuDNN's share one storage, and an op's results must not.
+    return ([grad.clone(memory_format=torch.contiguous_format) for grad in found],)
 
 
 def _save(args: Sequence[Any], results: Outputs) -> tuple[list[Any], Any]:
@@ -242,6 +272,7 @@ def _define(name: str, capturable: bool) -> tuple[Op, Op]:
         "Tensor? grad_hn, Tensor? grad_cn, bool[] needs) -> Tensor[]",
         run=_run_backward,
         fake=_fake_backward,
+        fallback=_fallback_backward,
         reference=_reference_backward,
         check_shapes=_check_backward_shapes,
         check_values=lambda *args: check_values(Layer(*args[:_COUNT])),
@@ -251,6 +282,7 @@ def _define(name: str, capturable: bool) -> tuple[Op, Op]:
     forward = Op(
         f"{name}({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
         run=_run,
+        fallback=_fallback,
         fake=lambda *args: _allocate(Layer(*args)),
         reference=lambda *args: (*reference.lstm_layer(Layer(*args)), None),
         check_shapes=lambda *args: check_shapes(Layer(*args)),
@@ -270,4 +302,6 @@ _host_forward, _host_backward = _define("lstm_layer_host_planned", capturable=Fa
 def lstm_layer(layer: Layer) -> Outputs:
     """(out, cells, h_n, c_n, cache). Each back end orders the cache's tokens as it likes."""
     host_planned = layer.batch_sizes is not None or layer.steps is None
+    if is_compiling() and not _backend.has_kernels(layer.x.device, layer.x.dtype, True):
+        host_planned, layer = True, layer._replace(cached_tokens=0)
     return (_host_forward if host_planned else _forward)(*layer)

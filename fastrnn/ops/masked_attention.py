@@ -55,7 +55,7 @@ def masked_attention(
         the form of `query` with S for D, where S is `key.max_length` for a `Ragged` key. With one
         query a row and a `Ragged` key, they are a `Ragged` with the rows of `key`.
     """
-    if not isinstance(scale, (float, int, torch.SymFloat, torch.SymInt)):
+    if isinstance(scale, bool) or not isinstance(scale, (float, int, torch.SymFloat, torch.SymInt)):
         raise TypeError(f"scale must be a number, got {type(scale).__name__}")
     q, query_offsets = unpack("query", query)
     k, key_offsets = unpack("key", key)

@@ -56,7 +56,8 @@ def cross_entropy_over_beam(
         fell_off = was_live & ~_members(following.live, examples)
         ends_here = was_live if step == len(scores) - 1 else fell_off
         # `advance` numbers the same candidates, but a compiler cannot know that.
-        torch._check(following.example.shape[0] == parent.shape[0])
+        if torch.compiler.is_compiling():
+            torch._check(following.example.shape[0] == parent.shape[0])
         ending, fallen = ends_here[following.example].nonzero()[:, 0], fell_off.nonzero()[:, 0]
         path_scores += [prefix[ending], gold_score[fallen]]
         path_examples += [following.example[ending], fallen]
@@ -74,4 +75,4 @@ def cross_entropy_over_beam(
 
 
 def _members(examples: Tensor, count: int) -> Tensor:
-    return examples.new_zeros(count, dtype=torch.bool).index_fill(0, examples, True)
+    return examples.new_zeros(count, dtype=torch.bool).index_fill(0, examples, 1)

@@ -1,0 +1,123 @@
+"""A stack of recurrent layers of any cell on torch's own fused op: cuDNN, MIOpen, oneDNN or MPS.
+
+That op takes padded sequences of one length, or packed ones that are not empty, and runs a single
+direction forwards only. Other rows are gathered into one of those forms and scattered back.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrnn._checks import move
+from fastrnn._op import autocast, autocasts
+from fastrnn.ops._rows import Rows
+from fastrnn.reference._precision import without_autocast
+
+
+def run_layers(
+    function: Callable[..., tuple[Tensor, ...]],
+    rows: Rows,
+    states: Sequence[Tensor],
+    weights: Sequence[Sequence[Any]],
+    directions: int,
+    reverse: bool,
+    dropout: float,
+) -> tuple[Tensor, ...]:
+    """The output and then the last states. The arguments must be valid, and hold a token.
+
+    Args:
+        function: `torch.lstm`, `torch.gru`, `torch.rnn_tanh` or `torch.rnn_relu`.
+        states: each `[layers * directions, B, units]`.
+        weights: as `all_weights`.
+        reverse: run the only direction backwards.
+    """
+    x, flat = rows.x, [weight for group in weights for weight in group]
+    # cuDNN keeps what its backward pass needs only when it is told that this is training.
+    training = dropout > 0 or (
+        torch.is_grad_enabled()
+        and not torch.jit.is_tracing()  # A trace must not depend on the grad mode.
+        and any(tensor.requires_grad for tensor in (x, *states, *flat))
+    )
+    settings = (
+        len(weights[0]) >= 4,
+        len(weights) // directions,
+        dropout,
+        training,
+        directions == 2,
+    )
+
+    def call(data: Tensor, sizes: Tensor | None, states: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        if autocasts(data) and not _cudnn_casts(data):
+            data, *cast = autocast(data, *states, *flat)
+            with without_autocast(data):
+                return launch(data, sizes, cast[: len(states)], cast[len(states) :])
+        return launch(data, sizes, states, flat)
+
+    def launch(data: Tensor, sizes: Any, states: Any, flat: list[Tensor]) -> tuple[Tensor, ...]:
+        hx = [state.contiguous() for state in states] if len(states) > 1 else states[0].contiguous()
+        if sizes is None:
+            return function(data, hx, flat, *settings, rows.batch_first)
+        return function(data, sizes, hx, flat, *settings)
+
+    lengths = _lengths(rows, reverse)
+    if lengths is None:
+        time = int(rows.batch_first)
+        out, *last = call(x.flip(time) if reverse else x, rows.batch_sizes, states)
+        return (out.flip(time) if reverse else out).contiguous(), *last
+
+    sizes, order, tokens = map(torch.from_numpy, _packing(rows, lengths, reverse))
+    order, tokens = move(order, x.device), move(tokens, x.device)
+    x = x.flatten(0, -2)
+    first = [state.index_select(1, order) for state in states]
+    packed, *last = call(x.index_select(0, tokens), sizes, first)
+    out = packed.new_zeros(len(x), packed.shape[1]).index_copy(0, tokens, packed)
+    # An empty sequence keeps its first state.
+    last = [a.to(b.dtype).index_copy(1, order, b) for a, b in zip(states, last, strict=True)]
+    return out.unflatten(0, rows.x.shape[:-1]), *last
+
+
+def _cudnn_casts(x: Tensor) -> bool:
+    """Whether torch casts for autocast itself, which keeps the weights in one storage."""
+    return torch.get_autocast_dtype("cuda") == torch.float16 and torch.cudnn_is_acceptable(x)
+
+
+def _lengths(rows: Rows, reverse: bool) -> np.ndarray | None:
+    """Each sequence's length, or None if torch takes the rows as they lie."""
+    if rows.offsets is not None:
+        return np.diff(rows.offsets.numpy(force=True))
+    if rows.lengths is not None:
+        lengths = rows.lengths.numpy(force=True)
+        return lengths if lengths.min() != rows.steps else None
+    if rows.batch_sizes is None or torch.jit.is_tracing():
+        return None
+    sizes = rows.batch_sizes.numpy(force=True)
+    if not reverse and sizes[0] == rows.batch and sizes[-1] > 0:
+        return None
+    return _count_above(sizes, rows.batch)
+
+
+def _count_above(values: np.ndarray, limit: int) -> np.ndarray:
+    """For each number below `limit`, how many of `values` are greater."""
+    return len(values) - np.bincount(values, minlength=limit).cumsum()[:limit]
+
+
+def _packing(rows: Rows, lengths: np.ndarray, reverse: bool) -> tuple[np.ndarray, ...]:
+    """The batch sizes, the sequences that have a token by rank, and each packed token's row."""
+    sizes = _count_above(lengths, lengths.max())
+    order = np.argsort(-lengths, kind="stable")[: sizes[0]]
+    starts = sizes.cumsum() - sizes
+    step = np.arange(len(sizes)).repeat(sizes)
+    sequence = order[np.arange(len(step)) - starts[step]]
+    time = lengths[sequence] - 1 - step if reverse else step
+    if rows.offsets is not None:
+        tokens = (lengths.cumsum() - lengths)[sequence] + time
+    elif rows.batch_sizes is not None:
+        tokens = starts[time] + sequence
+    elif rows.batch_first:
+        tokens = sequence * rows.x.shape[1] + time
+    else:
+        tokens = time * rows.batch + sequence
+    return sizes, order, tokens
