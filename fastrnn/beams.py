@@ -6,11 +6,8 @@ import torch
 from torch import Tensor
 
 from fastrnn._checks import check_count, check_number
+from fastrnn._limits import LARGEST_PENALTY, LONGEST_HYPOTHESIS, WIDEST_BEAM
 from fastrnn._storage import check_storage
-
-WIDEST_BEAM = 2048  # As kLargestK in csrc/common/kmax.h.
-LONGEST_HYPOTHESIS = 16384
-LARGEST_PENALTY = 8  # Every length to this power fits in float32.
 
 
 class Hypothesis(NamedTuple):
