@@ -1,8 +1,8 @@
 """What the GPU path asks of the host, counted in the emulators: `python -m benchmarks.gpu_host`.
 
-Launches are our kernels and torch's. A wait is a read of the device's data. Python time leaves out
-our kernels' launches, and has torch's ops on tiny CPU tensors in the place of theirs, so it is an
-estimate and no GPU timing.
+Launches are our kernels, and torch's kernels and copies. A wait is a read of the device's data.
+Python time leaves out our kernels' launches, and has torch's ops on tiny CPU tensors in the place
+of theirs, so it is an estimate and no GPU timing.
 """
 
 import os
@@ -26,6 +26,7 @@ from fastrnn import Beams, Ragged, _backend, _op, beam_step
 from fastrnn._verify import tensors_in
 from fastrnn.check import samples
 from fastrnn.models import NMT, Vocab, VocabEntry
+from fastrnn.models.gnr import indices
 from fastrnn.models.gnr.network import Network
 from fastrnn.models.gnr.options import Config
 from fastrnn.models.vocab import MARKERS
@@ -37,9 +38,28 @@ _WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "unique_
 Interceptor = Callable[[Job, Any], Any]
 
 
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """Marks a tensor that would be on the host in a real run."""
+    tensor.__dict__["on_host"] = True
+    return tensor
+
+
+def _is_on_host(tensor: torch.Tensor) -> bool:
+    return "on_host" in tensor.__dict__
+
+
+def _upload(tensor: torch.Tensor) -> torch.Tensor:
+    del tensor.__dict__["on_host"]
+    return tensor.clone()
+
+
 @contextmanager
 def gpu_path(intercept: Interceptor) -> Iterator[None]:
-    """Send CPU tensors down the GPU path, and each call of a kernel through `intercept`."""
+    """Send CPU tensors down the GPU path, and each call of a kernel through `intercept`.
+
+    Those from NumPy stay on the host until `move` takes them.
+    """
+    from_numpy = torch.from_numpy
     os.environ["TRITON_INTERPRET"] = "1"
     interpreted = import_module("triton.runtime.interpreter").InterpretedFunction
     emulator = import_module("tests.emulator")
@@ -49,7 +69,9 @@ def gpu_path(intercept: Interceptor) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(emulator.emulate())
-        stack.enter_context(patch.object(_backend, "on_gpu", lambda tensor: True))
+        stack.enter_context(patch.object(_backend, "on_gpu", lambda t: not _is_on_host(t)))
+        stack.enter_context(patch.object(torch, "from_numpy", lambda a: _on_host(from_numpy(a))))
+        stack.enter_context(patch.object(indices, "move", lambda tensor, device: _upload(tensor)))
         stack.enter_context(patch.object(_op, "_watched", lambda tensors: False))
         for owner, name in ((interpreted, "run"), (emulator.Emulator, "_call")):
             stack.enter_context(patch.object(owner, name, intercepted(getattr(owner, name))))
@@ -62,16 +84,13 @@ class _Census(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.counts: Counter[str] = Counter()
-        self.on_host: list[torch.Tensor] = []  # What `.cpu()` returned, and copies of that.
-
-    def is_on_host(self, tensor: torch.Tensor) -> bool:
-        return any(tensor.untyped_storage() is known.untyped_storage() for known in self.on_host)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         name, given = op.overloadpacket.__name__, tensors_in((args, kwargs))
-        if any(map(self.is_on_host, given)):
-            self.on_host += tensors_in(result)
+        if any(map(_is_on_host, given)):
+            for tensor in tensors_in(result):
+                _on_host(tensor)
             return result
         known = {tensor.untyped_storage().data_ptr() for tensor in given}
         filled = [tensor for tensor in tensors_in(result) if tensor.numel()]
@@ -96,14 +115,13 @@ def count(job: Job) -> Counter[str]:
         return result
 
     def read(tensor: torch.Tensor) -> Any:
-        census.counts["waits"] += not census.is_on_host(tensor)
+        census.counts["waits"] += not _is_on_host(tensor)
         return tolist(tensor)
 
     def fetch(tensor: torch.Tensor) -> torch.Tensor:
         census.counts["waits"] += 1
         with _disable_current_modes():
-            census.on_host.append(tensor.clone())
-        return census.on_host[-1]
+            return _on_host(tensor.clone())
 
     with gpu_path(launch), census, patch.multiple(torch.Tensor, tolist=read, cpu=fetch):
         job()

@@ -12,7 +12,7 @@ import fastrnn
 from fastrnn.models import GNR, InputError
 from fastrnn.models.gnr import text
 from fastrnn.models.gnr.batch import collate
-from fastrnn.models.gnr.network import _spread
+from fastrnn.models.gnr.network import _repeated
 from fastrnn.models.gnr.options import Search
 from tests.conftest import DEVICE, GPU_BACKEND, Backend
 from tests.readers import PAIRS, random_reader
@@ -31,7 +31,9 @@ def batch_of(model, pairs):
 def plain_search(model, pair, width, prune):
     """Each step's paths and their scores, with loops and one `nn.LSTM` run for each suffix."""
     network = model.network
-    question, passage = network.encode(batch_of(model, [pair]))
+    batch = batch_of(model, [pair])
+    question, states = network.encode(batch)
+    passage = batch.passages.with_values(states)
     for_sentence, for_start, *for_end = network.scorers(question[0]).split(network.scorer_sizes)
     sentences, span_encoder = passage.to_list()[0], fastrnn.revert(network.span_encoder)
 
@@ -125,7 +127,7 @@ def test_training_under_autocast(model):
 
 def test_the_gradients_of_a_long_passage_add_up_in_bfloat16():
     vector = torch.ones(1, 2, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
-    spread = _spread(vector, fastrnn.Ragged(torch.zeros(1024, device=DEVICE), [0, 1024]))
+    spread = _repeated(vector, torch.zeros(1024, dtype=torch.int64, device=DEVICE))
     spread.sum().backward()
     assert spread.dtype == torch.bfloat16 and vector.grad.tolist() == [[1024, 1024]]
 
@@ -208,7 +210,7 @@ def test_a_passage_of_50000_words(model, unit):
     with torch.no_grad():
         ends = model.network(batch, Search(32))[-1]
     assert len(ends.paths().score) == 32
-    assert len(ends.scores.innermost.values) <= 32 * model.config.max_answer_words
+    assert len(ends.scores) <= 32 * model.config.max_answer_words
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -42,21 +43,21 @@ def random_batch(size: int, sorted_by_length: bool) -> Batch:
         Ragged.from_lengths(torch.randint(WORDS, (int(lengths.sum()),)), lengths)
         for lengths in (torch.cat(passages), SQUAD_QUESTION.sample(size))
     )
-    return Batch(
+    return Batch.of(
         questions,
         torch.rand(len(questions.values), QUESTION_FEATURES),
         Ragged.from_lengths(sentences, [len(passage) for passage in passages]),
         torch.rand(len(sentences.values), PASSAGE_FEATURES),
-        max(int(passage.sum()) for passage in passages),
     )
 
 
-def fused(network: Network, batch: Batch, width: int, gold: Tensor | None) -> tuple[Any, Tensor]:
+def fused(network: Network, batch: Batch, width: int, gold: Tensor | None) -> tuple[Any, Any]:
     steps = network(batch, Search(width))
-    paths = steps[-1].paths()
-    top = paths.score.new_full((len(batch.questions),), -torch.inf)
-    top.scatter_reduce_(0, paths.example, paths.score, "amax")
-    return None if gold is None else beam_loss(steps, gold), top
+    if gold is not None:
+        return beam_loss(steps, gold).to(network.pool.dtype), None
+    ends = steps[-1].choice
+    top = np.maximum.reduceat(ends.totals, ends.examples[:-1])
+    return None, torch.from_numpy(top).to(network.pool)
 
 
 def runners_up(paths: Paths) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fastrnn._checks import move
 from fastrnn.models.files import InputError
+from fastrnn.models.gnr.indices import Integers
 from fastrnn.models.gnr.text import sentence_offsets, word_spans
 from fastrnn.models.vocab import UNK, VocabEntry
 from fastrnn.ragged import Ragged
@@ -27,7 +28,6 @@ _SHAPES, _REPEATS, _MATCHES, _SENTENCE = 7, 4, 5, 2
 QUESTION_FEATURES = _SHAPES + _REPEATS + _MATCHES
 PASSAGE_FEATURES = QUESTION_FEATURES + _SENTENCE
 
-Integers = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
 
@@ -51,6 +51,14 @@ class Text:
         return int(self.spans[first, 0]), int(self.spans[last, 1])
 
 
+class Layout(NamedTuple):
+    """A batch's offsets, on the host."""
+
+    questions: Integers  # [B + 1], in words.
+    passages: Integers  # [B + 1], in sentences.
+    sentences: Integers  # [S + 1], in words.
+
+
 class Batch(NamedTuple):
     """B questions with their passages."""
 
@@ -58,7 +66,19 @@ class Batch(NamedTuple):
     question_features: Tensor  # [question words, QUESTION_FEATURES]
     passages: Ragged  # Ids: B examples of sentences of words.
     passage_features: Tensor  # [passage words, PASSAGE_FEATURES]
-    longest_passage: int | None = None  # In words. Without it, the host waits for a GPU to tell.
+    layout: Layout
+
+    @classmethod
+    def of(
+        cls,
+        questions: Ragged,
+        question_features: Tensor,
+        passages: Ragged,
+        passage_features: Tensor,
+    ) -> "Batch":
+        """From parts that are on the host."""
+        layout = Layout(*(rows.offsets.numpy() for rows in (questions, passages, passages.values)))
+        return cls(questions, question_features, passages, passage_features, layout)
 
     def to(self, device: torch.device) -> "Batch":
         """On `device`, without waiting for the copies."""
@@ -96,12 +116,11 @@ def collate(pairs: Sequence[tuple[Text, Text]]) -> Batch:
     matches = passages.matches(questions)
     overlap = _sentence_overlap(matches[:, -1], sentence_lengths, sentence_counts)
     sentences = Ragged.from_lengths(passages.ids, torch.from_numpy(sentence_lengths))
-    return Batch(
+    return Batch.of(
         Ragged.from_lengths(questions.ids, questions.lengths),
         torch.from_numpy(np.hstack([questions.features, questions.matches(passages)])),
         Ragged.from_lengths(sentences, sentence_counts),
         torch.from_numpy(np.hstack([passages.features, matches, overlap])),
-        max(passages.lengths),
     )
 
 

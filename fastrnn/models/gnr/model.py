@@ -100,7 +100,8 @@ class GNR(Saveable):
 
         `gold` is `[examples, 3]`: a sentence, a start in it, and an end counted from the start.
         """
-        return beam_loss(self.network(batch.to(self.device), Search(beam_size, prune)), gold)
+        steps = self.network(batch.to(self.device), Search(beam_size, prune))
+        return beam_loss(steps, gold).to(self.network.pool.dtype)
 
     def answer(
         self, question: str, passage: str, beam_size: int = 32, *, prune: bool = True
@@ -172,7 +173,7 @@ class GNR(Saveable):
 
 def _ranked(paths: Paths, pairs: list[tuple[Text, Text]], most: int | None) -> list[list[Answer]]:
     """Each example's best paths, as pieces of its passage."""
-    example, positions, score = (part.cpu() for part in paths)
+    example, positions, score = paths
     counts = example.bincount(minlength=len(pairs)).tolist()
     results = []
     for (_, passage), places, scores in zip(

@@ -1,21 +1,32 @@
 """The reader's network: from a batch of word ids to the three steps of a search."""
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from fastrnn.models.gnr.batch import PASSAGE_FEATURES, QUESTION_FEATURES, Batch
+from fastrnn.models.gnr.batch import PASSAGE_FEATURES, QUESTION_FEATURES, Batch, Layout
+from fastrnn.models.gnr.indices import Integers, lengths_of, longest, runs, upload
 from fastrnn.models.gnr.options import Config, Search
-from fastrnn.models.gnr.search import Step, advance, no_steps
+from fastrnn.models.gnr.search import Choice, Step, fetch
 from fastrnn.modules import LSTM
 from fastrnn.ops.lstm import lstm
 from fastrnn.ops.masked_attention import masked_attention
-from fastrnn.ops.selection import seq_slice, sub_nested_seq
 from fastrnn.ragged import Ragged
 
 # Vectors barely tell "who" from "when", so the commonest words get a few learned numbers as well.
 COMMON_WORDS, COMMON_SIZE = 1000, 14
 ALIGNMENT_SCALE = 0.5
+
+
+class _Spans(NamedTuple):
+    """The kept starts, in rising order. Words are counted over the whole batch."""
+
+    start: Integers
+    after: Integers  # The word after its sentence's last.
+    example: Integers
 
 
 class Network(nn.Module):
@@ -43,32 +54,53 @@ class Network(nn.Module):
             self.word_input.weight[:, word:] *= 4
 
     def forward(self, batch: Batch, search: Search) -> list[Step]:
-        question, passages = self.encode(batch)
-        for_sentence, for_start, *for_end = self.scorers(question).split(self.scorer_sizes, 1)
-        width, nothing = search.beam_size, no_steps(len(passages), passages.device)
-        sentences = advance(nothing, _dot(_summaries(passages), for_sentence), width, prune=False)
-        kept = sub_nested_seq(passages, sentences.candidates)
-        paths = sentences.paths(len(kept.values))
-        starts = advance(paths, _dot(kept, for_start), width, search.prune)
-        end_scores = self.score_ends(kept, starts.candidates, *for_end)
-        paths = starts.paths(len(end_scores.values))
-        return [sentences, starts, advance(paths, end_scores, width, search.prune)]
+        """On a GPU this waits twice: for the sentences' and starts' scores, and for the ends'."""
+        layout, width = batch.layout, search.beam_size
+        question, states = self.encode(batch)
+        sizes = [sum(self.scorer_sizes[:2]), sum(self.scorer_sizes[2:])]
+        for_text, for_ends = _widened(self.scorers(question)).split_with_sizes(sizes, 1)
+        scores = _score_text(states, for_text, layout)
+        sizes = [len(layout.sentences) - 1, states.shape[0]]
+        sentence_scores, word_scores = scores.split_with_sizes(sizes)
 
-    def encode(self, batch: Batch) -> tuple[Tensor, Ragged]:
+        read, nothing = fetch(scores), Choice.start(len(layout.passages) - 1)
+        sentences = nothing.advance(read[: sizes[0]], layout.passages, width, prune=False)
+        first, after = (layout.sentences[side:][sentences.entries] for side in (0, 1))
+        words, offsets = runs(first, after - first)
+        starts = sentences.advance(read[sizes[0] :][words], offsets, width, search.prune)
+
+        spans = _Spans(words[starts.entries], after[starts.rows], starts.example())
+        end_scores, offsets = self.score_ends(states, spans, for_ends)
+        start_scores = word_scores.index_select(0, *upload([words], states.device))
+        ends = starts.advance(fetch(end_scores), offsets, width, search.prune)
+        return [
+            Step(sentence_scores, sentences),
+            Step(start_scores, starts),
+            Step(end_scores, ends),
+        ]
+
+    def encode(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each question's vector, and a state for each word of `batch.passages`."""
-        questions, passages = batch.questions, _by_example(batch.passages, batch.longest_passage)
-        asked, keys = self.embed(questions.values)
-        read, queries = self.embed(passages.values)
+        layout, ids = batch.layout, [batch.questions.values, batch.passages.values.values]
+        bounds = [layout.questions, layout.sentences[layout.passages]]
+        example = np.arange(len(layout.questions) - 1).repeat(lengths_of(layout.questions))
+        *offsets, question_of = upload([*bounds, example], ids[0].device)
+        questions, passages = map(Ragged, ids, offsets, map(longest, bounds))
+
+        sizes = [part.shape[0] for part in ids]
+        words, compared = self.embed(torch.cat(ids))
+        asked, read = words.split_with_sizes(sizes)
+        keys, queries = compared.split_with_sizes(sizes)
         asked_input = torch.cat([asked, batch.question_features.to(asked.dtype)], 1)
         states, last = self.question_encoder(questions.with_values(asked_input))
         pooled = masked_attention(self.pool.expand(len(states), -1), states, states)
-        question = self.dropout(torch.cat([last, pooled], 1))
+        question = self.dropout(torch.cat([*last.unbind(), pooled], 1))
 
         # One layer joins a passage word with its features, its alignment and the question's
         # vector. The last two are projected before they are spread over the passage: the weights of
         # an alignment sum to one, so whatever is added to all its values reaches every word.
         values = self.align_value(torch.cat([states.values, asked], 1)).tanh()
-        values = values + _spread(self.question_input(question), questions)
+        values = values + _repeated(self.question_input(question), question_of)
         aligned = masked_attention(
             passages.with_values(queries),
             questions.with_values(keys),
@@ -77,36 +109,35 @@ class Network(nn.Module):
         )
         joined = self.word_input(torch.cat([read, batch.passage_features.to(read.dtype)], 1))
         joined = joined.add_(aligned.values).relu_()
-        encoded, _ = self.passage_encoder(passages.with_values(joined))
-        return question, batch.passages.with_values(encoded.values)
+        return question, self.passage_encoder(passages.with_values(joined))[0].values
 
     def embed(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The words' embeddings, and what alignment compares them by."""
         words = torch.cat([self.vectors(ids), self.common(ids.clamp(max=COMMON_WORDS))], -1)
         return self.dropout(words), self.align_key(words).relu_()
 
-    def score_ends(
-        self, sentences: Ragged, starts: Tensor, for_ahead: Tensor, for_behind: Tensor
-    ) -> Ragged:
+    def score_ends(self, states: Tensor, spans: _Spans, scorers: Tensor) -> tuple[Tensor, Integers]:
         """A BiLSTM runs from each start to the end of its sentence. Its first words are scored.
 
-        A sentence's suffixes share their input projection, and the whole of the reverse direction.
+        Returns the scores and their offsets. A sentence's suffixes share their input projection,
+        and the whole of the reverse direction, over its *tail*: the suffix from its earliest start.
         """
-        chosen = starts >= 0
-        earliest = starts.where(chosen, starts[:, :1]).amin(1, keepdim=True)
-        tails = seq_slice(sentences, earliest)  # Nothing of a sentence without a start.
-        started = chosen[:, 0].nonzero_static(size=len(tails.values))[:, 0]
-        starts = (starts - earliest).where(chosen, -1).index_select(0, started)
-        ends = (
-            torch.minimum(starts + self.config.max_answer_words, tails.values.lengths[:, None]) - 1
-        )
+        lengths = spans.after - spans.start
+        earliest = np.ones(len(lengths), bool)
+        earliest[1:] = spans.after[1:] != spans.after[:-1]
+        words, tail_bounds = runs(spans.start[earliest], lengths[earliest])
+        lengths = np.minimum(lengths, self.config.max_answer_words)
+        places, bounds = runs(words.searchsorted(spans.start), lengths)
+        arrays = [words, tail_bounds, places, bounds, spans.example.repeat(lengths)]
+        word, tail_offsets, place, offsets, example = upload(arrays, states.device)
 
         (w_ih, w_hh, b_ih, b_hh), reverse_weights = self.span_encoder.all_weights
-        gates = tails.with_values(linear(tails.values.values, w_ih, b_ih + b_hh))
-        ahead = _dot(lstm(seq_slice(gates, starts, ends), [[None, w_hh]])[0], for_ahead)
-        behind = _dot(lstm(tails, [reverse_weights], reverse=True)[0], for_behind)
-        behind = seq_slice(behind, starts, ends)
-        return ahead.with_values(ahead.values.values + behind.values.values)
+        tails = Ragged(states.index_select(0, word), tail_offsets, longest(tail_bounds))
+        gates = _repeated(linear(tails.values, w_ih, b_ih + b_hh), place)
+        ahead = lstm(Ragged(gates, offsets, int(lengths.max())), [[None, w_hh]])[0].values
+        behind = lstm(tails, [reverse_weights], reverse=True)[0].values
+        both = torch.cat([ahead, _widened(behind).index_select(0, place)], 1)
+        return _dot(both, scorers, example), bounds
 
 
 class Stack(nn.Module):
@@ -120,34 +151,38 @@ class Stack(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Ragged) -> tuple[Ragged, Tensor]:
-        """Every state, and the top layer's two last ones side by side."""
+        """Every state, and the top layer's last ones, `[2, B, hidden]`."""
         for depth, layer in enumerate(self.layers):
             out, (last, _) = layer(x)
             x = x.with_values(self.dropout(out.values.add_(x.values) if depth else out.values))
-        return x, torch.cat(last.unbind(), 1)
+        return x, last
 
 
-def _by_example(x: Ragged, longest: int | None = None) -> Ragged:
-    """One row for each example of `x`, which may be flat already."""
-    return x if x is x.innermost else Ragged(x.values.values, x.values.offsets[x.offsets], longest)
+def _score_text(states: Tensor, scorers: Tensor, layout: Layout) -> Tensor:
+    """Every sentence's score, then every word's as a start. `scorers` has a vector for each kind.
+
+    A sentence is the forward state at its last word and the reverse one at its first.
+    """
+    sentences, passages, size = layout.sentences, layout.passages, states.shape[1]
+    halves = np.empty((len(sentences) - 1, 2), np.int64)
+    halves[:, 0], halves[:, 1] = 2 * sentences[1:] - 2, 2 * sentences[:-1] + 1
+    own = np.arange(2 * len(passages) - 2)
+    counts = np.concatenate([lengths_of(passages), lengths_of(sentences[passages])])
+    arrays = [halves, np.concatenate([own[::2], own[1::2]]).repeat(counts)]
+    half, scorer = upload(arrays, states.device)
+    summaries = states.view(-1, size // 2).index_select(0, half).view(-1, size)
+    return _dot(torch.cat([summaries, states]), scorers.reshape(-1, size), scorer)
 
 
-def _summaries(passages: Ragged) -> Ragged:
-    """For each sentence, the forward state at its last word and the reverse one at its first."""
-    states, offsets = passages.values.values, passages.values.offsets
-    halves = torch.stack([2 * offsets[1:] - 2, 2 * offsets[:-1] + 1], 1).flatten()
-    found = states.view(2 * len(states), -1).index_select(0, halves).view(-1, states.shape[1])
-    return Ragged(found, passages.offsets, passages.known_max_length)
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.itemsize < 4 else x
 
 
-def _spread(per_example: Tensor, x: Ragged) -> Tensor:
-    """Each example's vector, for each of its tokens in `x`."""
-    rows = _by_example(x)
-    example = torch.repeat_interleave(rows.lengths, output_size=len(rows.values))
-    # The backward pass sums a term for each token in this dtype, and bfloat16 would lose most.
-    wide = per_example.to(torch.promote_types(per_example.dtype, torch.float32))
-    return wide.index_select(0, example).to(per_example.dtype)
+def _repeated(x: Tensor, rows: Tensor) -> Tensor:
+    """`x[rows]`. The backward pass sums a term for each copy, and bfloat16 would lose most."""
+    return _widened(x).index_select(0, rows).to(x.dtype)
 
 
-def _dot(x: Ragged, per_example: Tensor) -> Ragged:
-    return x.with_values((x.innermost.values * _spread(per_example, x)).sum(1))
+def _dot(x: Tensor, vectors: Tensor, which: Tensor) -> Tensor:
+    """Each row of `x` times the vector that `which` names for it."""
+    return (x * vectors.index_select(0, which)).sum(1)

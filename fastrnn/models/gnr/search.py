@@ -1,67 +1,110 @@
-"""The steps of the beam search: which positions of which rows they keep, and their loss."""
+"""The steps of the beam search: which positions of which rows they keep, and their loss.
 
-from typing import NamedTuple
+The device scores, and the host chooses. A choice sets the sizes of the next step, so the host would
+have to wait for it anyway, and a few thousand scores are ranked in less time than launches take.
+"""
 
+from typing import Any, NamedTuple
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from fastrnn._checks import indices_on
+from fastrnn._private import mark_private
+from fastrnn.models.gnr.indices import Integers, lengths_of, longest, upload
 from fastrnn.ops.cross_entropy_over_beam import Beam, cross_entropy_over_beam
 from fastrnn.ops.kmax_seq_score import kmax_seq_score
 from fastrnn.ragged import Ragged
 
+Scores = NDArray[np.floating[Any]]
+
 
 class Paths(NamedTuple):
-    """The P paths that a step kept, in the order of the next step's rows."""
+    """The P paths that a step kept, on the host, in the order of the next step's rows."""
 
     example: Tensor  # [P]
     positions: Tensor  # [P, steps so far]: a sentence, a start in it, and an end from the start.
     score: Tensor  # [P], summed over the steps. It carries no gradient.
 
 
+class Choice(NamedTuple):
+    """The P entries that a step kept of its rows. It has a row for each path of the step before."""
+
+    offsets: Integers  # [rows + 1]
+    entries: Integers  # [P], rising, counted over all the rows.
+    rows: Integers  # [P]
+    totals: Scores  # [P]: the scores of their paths.
+    examples: Integers  # [B + 1]: offsets, in paths.
+    before: "Choice | None"
+
+    @classmethod
+    def start(cls, examples: int) -> "Choice":
+        """An empty path for each example."""
+        each = np.arange(examples + 1)
+        return cls(each, each[:-1], each[:-1], np.zeros(examples, np.float32), each, None)
+
+    def advance(self, scores: Scores, offsets: Integers, width: int, prune: bool) -> "Choice":
+        """Keep the best `width` extensions of each path or, with `prune`, of each example."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            totals = scores + self.totals.repeat(lengths_of(offsets))
+        by_example = offsets[self.examples]
+        bounds = by_example if prune else offsets
+        rivals = Ragged(torch.from_numpy(totals), torch.from_numpy(bounds))
+        best = kmax_seq_score(rivals, min(width, longest(bounds)))[1].numpy()
+        entries = (best + bounds[:-1, None])[best >= 0]
+        entries.sort()
+        rows = offsets[1:].searchsorted(entries, "right")
+        examples = entries.searchsorted(by_example)
+        return Choice(offsets, entries, rows, totals[entries], examples, self)
+
+    def example(self) -> Integers:
+        """Of each path."""
+        return np.arange(len(self.examples) - 1).repeat(lengths_of(self.examples))
+
+    def positions(self) -> Integers:
+        """Of each entry in its row."""
+        return self.entries - self.offsets[self.rows]
+
+    def history(self) -> list[Integers]:
+        """Each path's position at each step."""
+        if self.before is None:
+            return []
+        return [*(earlier[self.rows] for earlier in self.before.history()), self.positions()]
+
+    def candidates(self) -> Integers:
+        """[rows, k]: the positions kept in each row, then -1."""
+        firsts = self.entries.searchsorted(self.offsets)
+        found = np.full((len(firsts) - 1, longest(firsts)), -1)
+        found[self.rows, np.arange(len(self.rows)) - firsts[self.rows]] = self.positions()
+        return found
+
+
 class Step(NamedTuple):
-    scores: Ragged  # A row for each path of the step before.
-    candidates: Tensor  # [rows, k]: the positions kept, best first, then -1.
-    totals: Tensor  # [rows, k]: the scores of their paths.
-    parents: Paths
+    scores: Tensor  # On the device, with their gradient: those of the choice's rows, end to end.
+    choice: Choice
 
-    def paths(self, count: int | None = None) -> Paths:
-        """The paths that were kept. Unless their `count` is given, this waits for a GPU."""
-        kept = self.candidates >= 0
-        row, column = (kept.nonzero() if count is None else kept.nonzero_static(size=count)).T
-        positions = torch.cat([self.parents.positions[row], self.candidates[row, column, None]], 1)
-        return Paths(self.parents.example[row], positions, self.totals[row, column])
+    def paths(self) -> Paths:
+        choice = self.choice
+        parts = (choice.example(), np.stack(choice.history(), 1), choice.totals)
+        return Paths(*map(torch.from_numpy, parts))
 
 
-def no_steps(examples: int, device: torch.device) -> Paths:
-    example = torch.arange(examples, device=device)
-    return Paths(example, example.new_empty(examples, 0), torch.zeros(examples, device=device))
-
-
-def advance(parents: Paths, scores: Ragged, width: int, prune: bool) -> Step:
-    """Extend each path by its row's best `width` positions.
-
-    With `prune`, each example then keeps only its best `width` paths. That needs nested `scores`.
-    """
-    rows = scores.innermost
-    k = min(width, rows.max_length)
-    best, candidates = kmax_seq_score(rows.with_values(rows.values.detach()), k)
-    totals = (best + parents.score[:, None]).masked_fill(candidates < 0, -torch.inf)
-    if prune:
-        offsets = scores.offsets * k
-        _, winners = kmax_seq_score(Ragged(totals.flatten(), offsets), width)
-        # A spare slot names its example's best path again. Ties go to the lowest position, so the
-        # winners of a row stay at its front, as the selection ops need.
-        slots = winners.where(winners >= 0, winners[:, :1]) + offsets[:-1, None]
-        lost = torch.ones_like(candidates, dtype=torch.bool)
-        lost.view(-1).index_fill_(0, slots.flatten(), False)
-        candidates = candidates.masked_fill(lost, -1)
-    return Step(scores, candidates, totals, parents)
+def fetch(scores: Tensor) -> Scores:
+    """On the host. This waits for a GPU."""
+    return scores.detach().cpu().numpy()
 
 
 def beam_loss(steps: list[Step], gold: Tensor) -> Tensor:
     """Each example's loss, where `gold` is `[examples, steps]`."""
+    device = steps[0].scores.device
+    by_step = mark_private(gold.T.clone(memory_format=torch.contiguous_format))
+    arrays = [array for _, choice in steps for array in (choice.offsets, choice.candidates())]
+    sent = upload(arrays, device)
+    fields = zip(steps, sent[::2], sent[1::2], indices_on("gold", by_step, device), strict=True)
     beams = [
-        Beam(step.scores, step.candidates, right)
-        for step, right in zip(steps, gold.T.contiguous(), strict=True)
+        Beam(Ragged(step.scores, offsets), candidates.view(offsets.shape[0] - 1, -1), right)
+        for step, offsets, candidates, right in fields
     ]
     return cross_entropy_over_beam(beams, "none")
