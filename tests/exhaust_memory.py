@@ -14,6 +14,8 @@ from fastrnn._verify import placed, results_and_gradients
 from tests.cases import first_of_each_op
 
 _M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
+malloc = ctypes.CDLL(None).malloc
+malloc.restype = ctypes.c_void_p
 
 
 def refusals(case):
@@ -24,6 +26,9 @@ def refusals(case):
         _backend.cpu_extension().free_scratch({})
         used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         try:
+            resource.setrlimit(resource.RLIMIT_AS, (used, limits[1]))
+            while malloc(2**14):  # The heap's free blocks would serve a small case.
+                pass
             resource.setrlimit(resource.RLIMIT_AS, (used + int(2**17 * 1.3**count), limits[1]))
             found = results_and_gradients(case.function, args, torch.float32)
         except (MemoryError, RuntimeError) as error:

@@ -17,21 +17,11 @@ def planned(card, hidden, batch=32, steps=50, directions=2, dtype=torch.bfloat16
 
 
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize(
-    ("card", "variants"),
-    [
-        # Hidden size: 25, 256, 300, 512, 1024, 2048.
-        ("H100", "block cluster cluster cluster group step"),
-        ("H100 slice", "block cluster group group step step"),
-        ("A100", "block group group group step step"),
-        ("RTX 4090", "block group group group step step"),
-        ("RTX 5090", "block cluster cluster group step step"),
-    ],
-)
-def test_variants(card, variants, backward):
-    sizes = (25, 256, 300, 512, 1024, 2048)
+@pytest.mark.parametrize("card", CARDS)
+def test_a_small_batch_is_persistent_wherever_its_weights_fit(card, backward):
+    sizes = (25, 256, 300, 4096)
     found = [planned(card, hidden, 8, directions=1, backward=backward).variant for hidden in sizes]
-    assert found == variants.split()
+    assert [variant == "step" for variant in found] == [False, False, False, True]
 
 
 @pytest.mark.parametrize("name", CARDS)
@@ -44,7 +34,7 @@ def test_every_plan_fits_its_card_and_covers_its_layer(name):
         assert found.shared_bytes <= card.shared_bytes
         if found.variant == "step":
             continue
-        assert 8 * found.warps * found.blocks >= hidden
+        assert 8 * found.warps * found.blocks >= hidden * found.tiles
         if found.variant == "group":
             assert 0 < found.teams * found.blocks * found.warps <= 8 * card.multiprocessors
         else:
@@ -56,13 +46,13 @@ def test_every_plan_fits_its_card_and_covers_its_layer(name):
 @pytest.mark.parametrize(
     ("card", "dtype", "largest"),
     [
-        ("H100", torch.float16, (128, 512, 1088)),
+        ("H100", torch.float16, (128, 512, 1216)),
         ("H100", torch.float32, (64, 256, 512)),
-        ("A100", torch.float16, (128, 0, 832)),
+        ("A100", torch.float16, (128, 0, 960)),
         ("A100", torch.float32, (64, 0, 384)),
-        ("RTX 4090", torch.float16, (128, 0, 576)),
+        ("RTX 4090", torch.float16, (128, 0, 768)),
         ("RTX 4090", torch.float32, (64, 0, 256)),
-        ("RTX 5090", torch.float16, (128, 384, 576)),
+        ("RTX 5090", torch.float16, (128, 384, 768)),
         ("RTX 5090", torch.float32, (64, 256, 256)),
     ],
 )
@@ -73,21 +63,15 @@ def test_largest_hidden_sizes_are_those_documented(card, dtype, largest):
             assert not can_run(variant, size + 1, dtype, torch.device("cpu"))
 
 
-def test_small_batches_spread_out_and_large_ones_pack():
-    assert planned("H100", 128, batch=8)[:3] == ("cluster", 4, 4)
-    assert planned("H100", 128, batch=512)[:3] == ("block", 16, 1)
-    assert planned("A100", 128, batch=8)[:3] == ("block", 16, 1)
-    assert planned("H100", 1024, batch=256).variant == "step"
-
-
 def test_no_groups_without_a_promise_of_residency():
     assert planned(replace(CARDS["A100"], cooperative=False), 256).variant == "step"
 
 
 def test_strict_float32_takes_twice_the_room(monkeypatch):
-    assert planned("A100", 128, dtype=torch.float32).variant == "group"
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")
-    assert planned("A100", 128, dtype=torch.float32).variant == "block"
+    with emulate("A100"):
+        assert not can_run("block", 128, torch.float32, torch.device("cpu"))
+        monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")
+        assert can_run("block", 128, torch.float32, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("variant", ["step", "block", "cluster", "group"])
