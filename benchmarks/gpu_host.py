@@ -129,19 +129,20 @@ def count(job: Job) -> Counter[str]:
 
 
 def python_seconds(job: Job) -> float:
-    """The kernels run once. Later calls get back their integer results, off the clock."""
-    recorded: list[tuple[Any, list[torch.Tensor]]] = []
+    """The kernels run once. Later calls get back their results, off the clock."""
+    recorded: list[tuple[Any, list[torch.UntypedStorage]]] = []
     turn, paused = 0, 0.0
 
     def launch(call: Job, arguments: Any) -> Any:
         nonlocal turn, paused
         start = time.perf_counter()
-        integers = [t for t in tensors_in(arguments) if t.dtype in (torch.int64, torch.int32)]
+        tensors = [t for t in tensors_in(arguments) if t.dtype != torch.uint8]  # Not scratch.
+        storages = [tensor.untyped_storage() for tensor in tensors]
         if turn == len(recorded):
-            recorded.append((call(), [tensor.clone() for tensor in integers]))
+            recorded.append((call(), [storage.clone() for storage in storages]))
         result, kept = recorded[turn]
-        for tensor, values in zip(integers, kept, strict=True):
-            tensor.numpy()[...] = values.numpy()
+        for storage, values in zip(storages, kept, strict=True):
+            storage.copy_(values)
         turn += 1
         paused += time.perf_counter() - start
         return result
@@ -149,6 +150,7 @@ def python_seconds(job: Job) -> float:
     times = []
     with gpu_path(launch):
         for _ in range(30):
+            torch.default_generator.manual_seed(0)  # The same dropout, and so the same beam.
             turn, paused, start = 0, 0.0, time.perf_counter()
             job()
             times.append(time.perf_counter() - start - paused)

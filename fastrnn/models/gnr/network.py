@@ -128,16 +128,19 @@ class Network(nn.Module):
         words, tail_bounds = runs(spans.start[earliest], lengths[earliest])
         lengths = np.minimum(lengths, self.config.max_answer_words)
         places, bounds = runs(words.searchsorted(spans.start), lengths)
-        arrays = [words, tail_bounds, places, bounds, spans.example.repeat(lengths)]
-        word, tail_offsets, place, offsets, example = upload(arrays, states.device)
+        ahead_scorer = (2 * spans.example).repeat(lengths)
+        behind_scorer = (2 * spans.example[earliest] + 1).repeat(lengths_of(tail_bounds))
+        arrays = [words, tail_bounds, places, bounds, np.concatenate([ahead_scorer, behind_scorer])]
+        word, tail_offsets, place, offsets, scorer = upload(arrays, states.device)
 
         (w_ih, w_hh, b_ih, b_hh), reverse_weights = self.span_encoder.all_weights
         tails = Ragged(states.index_select(0, word), tail_offsets, longest(tail_bounds))
         gates = _repeated(linear(tails.values, w_ih, b_ih + b_hh), place)
         ahead = lstm(Ragged(gates, offsets, int(lengths.max())), [[None, w_hh]])[0].values
         behind = lstm(tails, [reverse_weights], reverse=True)[0].values
-        both = torch.cat([ahead, _widened(behind).index_select(0, place)], 1)
-        return _dot(both, scorers, example), bounds
+        both = _dot(torch.cat([ahead, behind]), scorers, scorer)
+        ahead, behind = both.split_with_sizes([len(places), len(words)])
+        return ahead + behind.index_select(0, place), bounds
 
 
 class Stack(nn.Module):
@@ -171,7 +174,7 @@ def _score_text(states: Tensor, scorers: Tensor, layout: Layout) -> Tensor:
     arrays = [halves, np.concatenate([own[::2], own[1::2]]).repeat(counts)]
     half, scorer = upload(arrays, states.device)
     summaries = states.view(-1, size // 2).index_select(0, half).view(-1, size)
-    return _dot(torch.cat([summaries, states]), scorers.reshape(-1, size), scorer)
+    return _dot(torch.cat([summaries, states]), scorers, scorer)
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -184,5 +187,5 @@ def _repeated(x: Tensor, rows: Tensor) -> Tensor:
 
 
 def _dot(x: Tensor, vectors: Tensor, which: Tensor) -> Tensor:
-    """Each row of `x` times the vector that `which` names for it."""
-    return (x * vectors.index_select(0, which)).sum(1)
+    """Each row of `x` times the vector that `which` names. An example has two, side by side."""
+    return (x * vectors.reshape(-1, x.shape[1]).index_select(0, which)).sum(1)
