@@ -12,7 +12,8 @@ from . import cuda
 # In the order of `Variant` in csrc/cuda/lstm_tiles.h.
 VARIANTS = ("auto", "step", "block", "cluster", "group")
 
-# The most memory that inference gives to projected inputs. Longer inputs run in spans of time.
+# The most memory that inference gives to its inputs, gathered and projected. Longer ones run in
+# spans of time.
 INFERENCE_BYTES = 256 << 20
 
 # With FASTRNN_LSTM_VARIANT, `Problem::forced_layout` in csrc/cuda/lstm_plan.h. Benchmarks set it.

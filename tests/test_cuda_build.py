@@ -12,6 +12,7 @@ pytestmark = pytest.mark.toolchain
 
 EXTENSION = find_spec("fastrnn._cuda")
 RECURRENT = re.compile("(lstm_step|lstm_team_|decoder_step)")
+OVERLAPPING = re.compile(r"\d(lstm_step|decoder_step_\w+?|decoder_attend)I")
 
 
 @cache
@@ -65,6 +66,17 @@ def test_exchanges_use_the_instructions_they_were_designed_for(architecture):
             assert "MEMBAR.ALL.GPU" in code and "LDG.E.STRONG.GPU" in code, name
             # Such a load may return what the cache held before another block wrote.
             assert not re.search(r"LDG\S*\.CONSTANT", code), name
+
+
+def test_overlapping_launches_wait_before_they_store_or_end():
+    if EXTENSION is None or not (kernels := dump("--dump-sass", "sm_90")):
+        pytest.skip("the build has no code for sm_90")
+    codes = [code for name, code in kernels.items() if OVERLAPPING.search(name)]
+    assert len(codes) == 14
+    for code in codes:
+        before, wait, _ = code.partition("ACQBULK")
+        assert wait and not re.search("STG|EXIT", before)
+        assert not re.search(r"LDG\S*\.CONSTANT", code)  # It may miss the last launch's writes.
 
 
 def test_no_kernel_adds_floats_atomically(architecture):

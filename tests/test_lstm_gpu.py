@@ -314,7 +314,7 @@ def test_inference_in_spans_of_time(gpu, force, variant, form):
     lengths = [7] * 3 if form == "dense" else [7, form == "packed", 3, 4]
     case = lstm_case("", 3, 10, lengths, form, **EVERYTHING)
     args = placed(case.args(), dtype, gpu.device)
-    actual, spans = in_spans(case, args, 3 * len(lengths) * 2 * 10 * 16)
+    actual, spans = in_spans(case, args, 3 * len(lengths) * (2 * 10 * 16 + 3 * 4))
     assert HAS_GPU or spans == (3 if form in ("dense", "lengths") else 2)
     expected = expected_of(case.function, args, dtype)
     for i, result in enumerate(actual):
@@ -330,12 +330,21 @@ def test_preprojected_input_in_spans_of_time(gpu, force, form):
     assert relative_error(out, expected_of(case.function, args, dtype)["result 0"]) < bound
 
 
+def test_wide_inputs_count_against_the_memory_of_inference(gpu, force):
+    dtype, bound = force("auto", "strict")
+    case = lstm_case("", 400, 1, [8, 5], directions=1)
+    args = placed(case.args(), dtype, gpu.device)
+    (out, *_), spans = in_spans(case, args, 3 * 2 * (16 + 400 * 4))
+    assert HAS_GPU or spans == 3
+    assert relative_error(out, expected_of(case.function, args, dtype)["result 0"]) < bound
+
+
 @pytest.mark.parametrize("form", ["ragged", "packed"])
 def test_one_long_sequence_takes_few_spans(gpu, force, form):
     dtype, bound = force("auto", "strict")
     case = lstm_case("", 3, 10, [1] * 19 + [60], form, directions=1)
     args = placed(case.args(), dtype, gpu.device)
-    (out, *_), spans = in_spans(case, args, 40 * 10 * 16)  # Two steps of the whole batch.
+    (out, *_), spans = in_spans(case, args, 40 * (10 * 16 + 3 * 4))  # Two steps' worth.
     assert HAS_GPU or 1 < spans < 10
     assert relative_error(out, expected_of(case.function, args, dtype)["result 0"]) < bound
 

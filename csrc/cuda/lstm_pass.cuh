@@ -115,10 +115,12 @@ struct Pass : LstmLayout {
   Plan plan{};
   Scratch scratch{};
 
-  // Inference gives its gates `inference_bytes`, or one step's worth if that is more.
+  // Inference gives its gates and gathered inputs `inference_bytes`, or one step's worth.
   int inference_span() const {
-    const int64_t most = int64_t{args["inference_bytes"]} / (sizeof *gates * width);
-    return rows <= most ? steps : std::min(steps, std::max<int64_t>(1, most / batch));
+    const int64_t room = args["inference_bytes"], gate_bytes = sizeof *gates * width;
+    const int64_t most = room / (gate_bytes + input_size * element_bytes(dtype));
+    if (rows <= (lengths ? most : room / gate_bytes)) return steps;
+    return std::min(steps, std::max<int64_t>(1, most / batch));
   }
 
   FASTRNN_INLINE int* token_count() const {
