@@ -179,7 +179,15 @@ def test_export_keeps_gradients(case):
     assert_agree(actual, results_and_gradients(case.function, args, torch.float32))
 
 
-@pytest.mark.parametrize(("name", "capturable"), [("lstm-lengths", True), ("lstm-packed", False)])
+@pytest.mark.parametrize(
+    ("name", "capturable"),
+    [
+        ("lstm-lengths", True),
+        ("lstm-packed", False),
+        ("attention_decoder-unsorted", True),
+        ("attention_decoder-host-planned", False),
+    ],
+)
 def test_layouts_that_the_host_reads_stay_out_of_cuda_graphs(name, capturable):
     calls = recorded_calls(CORE[name], DEVICE)
     assert [torch.Tag.cudagraph_unsafe not in op.tags for op, _ in calls] == [capturable] * 2

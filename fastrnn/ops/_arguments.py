@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fastrnn import _backend
 from fastrnn._checks import (
     check_floating,
     check_tensor,
@@ -42,6 +43,14 @@ def unpack(name: str, x: Tensor | Ragged) -> tuple[Tensor, Tensor | None]:
         raise ValueError(f"{name} must have one level of rows; pass {name}.innermost")
     check_floating(name, x.values)
     return x.values, x.offsets
+
+
+def step_bound(rows: Ragged) -> int | None:
+    """The bound on a row's length. A GPU needs one, so it is read here, once for both passes."""
+    unknown = rows.known_max_length is None
+    if unknown and _backend.on_gpu(rows.values) and not torch.compiler.is_compiling():
+        return rows.max_length
+    return rows.known_max_length
 
 
 def check_same_rows(

@@ -1,6 +1,7 @@
 """An LSTM decoder with dot-product attention and input feeding, over all its steps."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from fastrnn import _backend
 from fastrnn._checks import check_number, check_offsets, check_offsets_shape, check_tensor
 from fastrnn._op import Gradient, Op, Outputs, autocast, reference_gradients
 from fastrnn._private import mark_private
-from fastrnn.ops._arguments import check_needs, check_ragged, check_same_rows, unpack
+from fastrnn.ops._arguments import check_needs, check_ragged, check_same_rows, step_bound, unpack
 from fastrnn.ops._buffers import dense_as, empty_gradients, kernel_dtype
 from fastrnn.ops.lstm_layer import kernel_params
 from fastrnn.ragged import Ragged
@@ -102,8 +103,10 @@ def attention_decoder(
         keep = mark_private(_draw_keep(*shape, dropout, inputs.device))
         scale = 1 / (1 - dropout) if dropout < 1 else 0.0
     cached = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in leaves)
-    settings = (keep, scale, inputs.known_max_length, cached)
-    return inputs.with_values(decoder_op(*leaves, inputs.offsets, keys.offsets, *settings)[0])
+    steps = step_bound(inputs)
+    op = host_planned_op if steps is None else _capturable_op
+    out = op(*leaves, inputs.offsets, keys.offsets, keep, scale, steps, cached)[0]
+    return inputs.with_values(out)
 
 
 def _draw_keep(rows: int, width: int, dropout: float, device: torch.device) -> Tensor:
@@ -217,37 +220,43 @@ def _reference_backward(*args: Any) -> Outputs:
 
 
 def _gradients(
-    saved: Sequence[Any], settings: Any, grads: Sequence[Any], needs: Sequence[bool]
+    backward: Op, saved: Sequence[Any], settings: Any, grads: Sequence[Any], needs: Sequence[bool]
 ) -> list[Tensor | None]:
-    found = iter(_backward(*saved[:-1], *settings, saved[-1], grads[0], list(needs))[0])
+    found = iter(backward(*saved[:-1], *settings, saved[-1], grads[0], list(needs))[0])
     return [next(found) if needed else None for needed in needs]
 
 
-# Returns the gradients that `needs` marks.
-_backward = Op(
-    f"attention_decoder_backward({_ARGUMENTS}, Tensor cache, Tensor grad_out, bool[] needs)"
-    " -> Tensor[]",
-    run=_run_backward,
-    fake=_fake_backward,
-    reference=_reference_backward,
-    check_shapes=_check_backward_shapes,
-    check_values=_check_values,
-    needs_cuda_build=True,
-)
+def _define(name: str, capturable: bool) -> Op:
+    # Returns the gradients that `needs` marks.
+    backward = Op(
+        f"{name}_backward({_ARGUMENTS}, Tensor cache, Tensor grad_out, bool[] needs) -> Tensor[]",
+        run=_run_backward,
+        fake=_fake_backward,
+        reference=_reference_backward,
+        check_shapes=_check_backward_shapes,
+        check_values=_check_values,
+        needs_cuda_build=True,
+        capturable=capturable,
+    )
+    # Returns (out, cache). Each back end lays the cache out as it likes.
+    return Op(
+        f"{name}({_ARGUMENTS}) -> (Tensor, Tensor)",
+        run=_run,
+        fake=lambda *args: _allocate(Decoder(*args), args[0].dtype),
+        reference=lambda *args: (*reference.attention_decoder(Decoder(*args)), None),
+        check_shapes=lambda *args: _check_shapes(Decoder(*args)),
+        check_values=_check_values,
+        gradient=Gradient(
+            inputs=_LEAVES,
+            outputs=1,
+            save=lambda args, results: ((*args[:_TENSORS], results[1]), args[_TENSORS:]),
+            backward=partial(_gradients, backward),
+        ),
+        needs_cuda_build=True,
+        capturable=capturable,
+    )
 
-# Returns (out, cache). Each back end lays the cache out as it likes.
-decoder_op = Op(
-    f"attention_decoder({_ARGUMENTS}) -> (Tensor, Tensor)",
-    run=_run,
-    fake=lambda *args: _allocate(Decoder(*args), args[0].dtype),
-    reference=lambda *args: (*reference.attention_decoder(Decoder(*args)), None),
-    check_shapes=lambda *args: _check_shapes(Decoder(*args)),
-    check_values=_check_values,
-    gradient=Gradient(
-        inputs=_LEAVES,
-        outputs=1,
-        save=lambda args, results: ((*args[:_TENSORS], results[1]), args[_TENSORS:]),
-        backward=_gradients,
-    ),
-    needs_cuda_build=True,
-)
+
+_capturable_op = _define("attention_decoder", capturable=True)
+# Without `steps` the host reads the offsets: a replayed CUDA graph would keep those of its capture.
+host_planned_op = _define("attention_decoder_host_planned", capturable=False)

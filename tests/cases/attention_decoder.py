@@ -1,7 +1,8 @@
 import torch
 
 from fastrnn import Ragged, attention_decoder
-from fastrnn.ops.attention_decoder import decoder_op
+from fastrnn.ops._arguments import check_same_rows
+from fastrnn.ops.attention_decoder import host_planned_op
 from tests.cases import Case
 
 
@@ -35,9 +36,15 @@ def with_mask(build):
 
 def dropped(keep, inputs, keys, values, state, *weights):
     """With a given mask, since devices draw different ones from one seed."""
+    check_same_rows(keys.offsets, values.offsets)
     leaves = (inputs.values, keys.values, values.values, *state, *weights)
     settings = (keep, 1.25, None, torch.is_grad_enabled())
-    return decoder_op(*leaves, inputs.offsets, keys.offsets, *settings)[0]
+    return host_planned_op(*leaves, inputs.offsets, keys.offsets, *settings)[0]
+
+
+def bounded(inputs, *rest):
+    """With a `max_length`, which `placed` drops."""
+    return attention_decoder(Ragged(inputs.values, inputs.offsets, inputs.values.shape[0]), *rest)
 
 
 def strided(inputs, keys, values, state, *weights):
@@ -64,7 +71,8 @@ def lengths(count, longest, stride):
 
 
 CASES = [
-    case("unsorted", 2, 3, [2, 0, 3], [3, 2, 0], core=True),
+    Case("unsorted", bounded, decoder(2, 3, [2, 0, 3], [3, 2, 0]), core=True),
+    case("host-planned", 2, 3, [2, 1], [1, 2], dropout=True, core=True),
     case("dropout", 5, 9, [3, 1, 4], [2, 5, 1], dropout=True),
     case("no-state-no-bias", 3, 8, [2, 4], [4, 1], state=False, bias=False),
     case("one-step", 7, 17, [1] * 5, [3, 1, 4, 1, 5]),

@@ -131,6 +131,7 @@ def backward_program():
         order = torch.arange(2)
         y = y.with_values(lstm(PackedSequence(y.values, batch_sizes, order, order))[0].data)
         y = fastrnn.attention_decoder(y, tokens, tokens, None, *weights)
+        y = fastrnn.attention_decoder(Ragged(y.values, offsets), tokens, tokens, None, *weights)
         y = fastrnn.masked_attention(y, tokens, tokens)
         scores = fastrnn.masked_softmax(y.with_values(y.values[:, 0]))
         loss = (
