@@ -31,6 +31,11 @@ if INTERPRETED.value and tuple(map(int, triton.__version__.split(".")[:2])) < (3
     _mend_interpreted_loops()
 
 
+def cdiv(count: int, size: int) -> int:
+    """For the host, where `triton.cdiv` takes microseconds."""
+    return -(-count // size)
+
+
 def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **kwargs: Any) -> None:
     """`kernel[grid](...)` with `require_in_bounds` switched on. An empty grid launches nothing."""
     if 0 in grid:

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import given, launch, or_null, require_in_bounds, scalar_mask
+from .common import cdiv, given, launch, or_null, require_in_bounds, scalar_mask
 
 # `trail[step, example]`: the example's rows, gold's row (-1 once it has fallen off), and gold's
 # column at this step (k if it falls off here).
@@ -25,6 +25,8 @@ _FIRST, _END, _GOLD_ROW, _GOLD_COLUMN, _TRAIL = (tl.constexpr(i) for i in range(
 _LOSS, _BEST, _MASS = (tl.constexpr(i) for i in range(3))
 
 _SIZES = ["step", "steps", "examples", "all_rows", "tokens", "rows", "k", "row_base", "slot_base"]
+# Often slices of one tensor, and never read in vectors.
+_INPUTS = ["scores", "offsets", "golds"]
 
 
 @triton.jit
@@ -69,7 +71,7 @@ def _valid_before(ranks, slot):
     return tl.load(ranks + slot - 1, slot > 0, other=0)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=_INPUTS)
 def _grow(
     scores, offsets, groups, golds, candidates, ranks, prefixes, trail, outcomes,
     step, steps, examples, all_rows, tokens, rows, k, row_base, slot_base,
@@ -141,7 +143,10 @@ def _claim(weights, claims, slot, token, weight, real, all_slots):
     tl.atomic_max(claims + 2 * token + 1, slot + 1, real, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "token_base", "all_slots", "grad_stride", "divisor"])
+@triton.jit(
+    do_not_specialize=[*_SIZES, "token_base", "all_slots", "grad_stride", "divisor"],
+    do_not_specialize_on_alignment=_INPUTS,
+)
 def _weigh(
     scores, offsets, golds, candidates, ranks, prefixes, trail, outcomes,
     grad_loss, masses, weights, claims, token_base, all_slots, grad_stride, divisor,
@@ -270,6 +275,6 @@ def backward(grad_loss: Tensor, grad: Tensor, reduced: bool, divisor: int, **ste
             token_base, slots + examples, int(not reduced), divisor, *search.sizes[step],
         )  # fmt: skip
     launch(
-        _collect, (triton.cdiv(tokens, 512),), search.candidates, weights, claims, grad,
+        _collect, (cdiv(tokens, 512),), search.candidates, weights, claims, grad,
         tokens, slots, slots + examples, 512,
     )  # fmt: skip

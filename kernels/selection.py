@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import given, launch, or_null, require_in_bounds
+from .common import cdiv, given, launch, or_null, require_in_bounds
 
 # The entries of the summary that the host reads. The first four are the op's `sizes`.
 _TOKENS, _SEGMENTS, _LONGEST, _LARGEST, _UNSOUND = (tl.constexpr(i) for i in range(5))
@@ -211,7 +211,7 @@ def _launch_walk(
     owners = bounds.shape[0] - 1
     selectors = [or_null(s, torch.int64, offsets.device) for s in (indices, starts, ends)]
     tile = (16, 32) if k <= 128 else (1, 512)
-    grid = (max(1, triton.cdiv(owners, tile[0])),)
+    grid = (max(1, cdiv(owners, tile[0])),)
     launch(_walk, grid, bounds, offsets, *selectors, owners, rows, k, *buffers, write, *tile)
 
 
@@ -268,7 +268,7 @@ def copy(
     )
     size = out.numel()
     launch(
-        _copy, (triton.cdiv(size, _BLOCK),), values, out, sources, out_offsets,
+        _copy, (cdiv(size, _BLOCK),), values, out, sources, out_offsets,
         segments, token_bytes // word, size, _BLOCK,
     )  # fmt: skip
 
@@ -289,10 +289,10 @@ def backward(
     slots = 2 * segments + out_size // block + 1
     blocks, owners = sources.new_empty(slots, dtype=torch.int32), sources.new_empty(slots)
     launch(
-        _list_overlaps, (triton.cdiv(slots, 256),), sources, out_offsets, blocks, owners,
+        _list_overlaps, (cdiv(slots, 256),), sources, out_offsets, blocks, owners,
         slots, segments, tokens, out_tokens, width, block, 256,
     )  # fmt: skip
     launch(
-        _add_overlaps, (triton.cdiv(size, block),), grad_out, grad, sources, out_offsets,
+        _add_overlaps, (cdiv(size, block),), grad_out, grad, sources, out_offsets,
         *blocks.sort(stable=True), owners, slots, width, size, out_size, block, num_warps=warps,
     )  # fmt: skip

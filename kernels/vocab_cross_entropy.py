@@ -7,12 +7,11 @@ second joins the parts, writes the losses, and turns the logits into their gradi
 """
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import given, launch, matmul_precision, or_null, require_in_bounds
+from .common import cdiv, given, launch, matmul_precision, or_null, require_in_bounds
 from .cuda import matmul
 
 _TOKENS, _WORDS, _PARTS = tl.constexpr(32), tl.constexpr(64), tl.constexpr(64)
@@ -23,9 +22,9 @@ MOST_LOGITS, _MOST_TOKENS = 1 << 24, 8192
 def chunk_tokens(tokens: int, words: int, size: int) -> int:
     """Every chunk rewrites the weight's gradient, so a wide weight gets longer chunks."""
     most = max(min(MOST_LOGITS // words, _MOST_TOKENS), size // 2)
-    tiles = triton.cdiv(tokens, _TOKENS.value)
-    chunks = triton.cdiv(tiles, max(most // _TOKENS.value, 1))
-    return triton.cdiv(tiles, chunks) * _TOKENS.value
+    tiles = cdiv(tokens, _TOKENS.value)
+    chunks = cdiv(tiles, max(most // _TOKENS.value, 1))
+    return cdiv(tiles, chunks) * _TOKENS.value
 
 
 def forward(
@@ -50,7 +49,9 @@ def forward(
     device, dtype = hidden.device, hidden.dtype
     ignored = target == ignore_index
     count = tokens - ignored.sum() if mean else None
-    hidden = F.pad(hidden.masked_fill(ignored[:, None], 0), (0, 0, 0, -tokens % _TOKENS.value))
+    padded = hidden.new_zeros(tokens + -tokens % _TOKENS.value, size)
+    real = padded[:tokens]
+    torch.where(ignored.unsqueeze(1), real, hidden, out=real)  # An ignored row may hold NaN.
     differentiates = any(grad is not None for grad in (grad_hidden, grad_weight, grad_bias))
     if grad_bias is not None:
         grad_bias.zero_()
@@ -63,17 +64,17 @@ def forward(
     wide_weight = weight if grad_hidden is None else weight.to(grad_dtype)
 
     chunk = chunk_tokens(max(tokens, 1), words, size)
-    parts = min(triton.cdiv(words, _WORDS.value), _PARTS.value)
-    space = losses.new_empty(words * chunk)
-    grad_space = space
-    if grad_dtype != space.dtype:
-        grad_space = torch.empty(words * chunk * differentiates, dtype=grad_dtype, device=device)
+    parts = min(cdiv(words, _WORDS.value), _PARTS.value)
+    logits = grads = losses.new_empty(words, chunk)
+    if differentiates and grad_dtype != logits.dtype:
+        grads = torch.empty_like(logits, dtype=grad_dtype)
     sums = losses.new_empty(4, parts, chunk)
     for first in range(0, tokens, chunk):
-        rows = hidden[first : first + chunk]
-        logits = space[: words * len(rows)].view(words, len(rows))
+        rows = padded[first : first + chunk]
+        if (width := rows.shape[0]) < chunk:  # Only the last chunk.
+            logits, grads = (x.as_strided((words, width), (width, 1)) for x in (logits, grads))
         matmul(weight, rows.T, logits, tf32)
-        grid = (len(rows) // _TOKENS.value, parts)
+        grid = (width // _TOKENS.value, parts)
         shared = (logits, or_null(bias, dtype, device), target, ignored, sums, first, tokens, words)
         launch(_sum_parts_kernel, grid, *shared)
         launch(
@@ -85,11 +86,10 @@ def forward(
             or_null(upstream, torch.float32, device),
             or_null(count, torch.int64, device),
             losses,
-            or_null(grad_space if differentiates else None, grad_dtype, device),
+            or_null(grads if differentiates else None, grad_dtype, device),
         )
         if not differentiates:
             continue
-        grads = grad_space[: logits.numel()].view_as(logits)
         if grad_bias is not None:
             grad_bias += grads.sum(1, dtype=torch.float32)
         if grad_weight is not None:
