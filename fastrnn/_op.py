@@ -119,6 +119,7 @@ class Op:
         self.name = name = _library.define(schema, tags=tags)
         self.overload = getattr(torch.ops.fastrnn, name).default
         kinds = [str(argument.type) for argument in self.overload._schema.arguments]
+        self._defaults = tuple(a.default_value for a in self.overload._schema.arguments)
         self._tensor_slots = [i for i, k in enumerate(kinds) if k in ("Tensor", "Optional[Tensor]")]
         self._list_slots = [
             i for i, k in enumerate(kinds) if k.startswith("List") and "Tensor" in k
@@ -208,6 +209,7 @@ class Op:
         return results if isinstance(results, tuple) else (results,)
 
     def _dispatched(self, *args: Any) -> Any:
+        args += self._defaults[len(args) :]  # The dispatcher leaves out trailing defaults.
         if not self._has_kernels(args):
             raise NotImplementedError(
                 f"fastrnn::{self.name} has no kernel for this dtype and device; the functions in "
@@ -217,6 +219,7 @@ class Op:
         return _unwrap(self.launch(args))
 
     def _faked(self, *args: Any) -> Any:
+        args += self._defaults[len(args) :]
         self.check_shapes(*args)
         return _unwrap(self.fake(*args))
 

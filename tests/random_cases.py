@@ -121,12 +121,20 @@ def draw_vocabulary_loss(draw):
 
 def draw_beam_step(draw):
     shape = (size(draw, 4), size(draw, 9, 1), size(draw, 300, 2))
+    rules = {
+        "end": draw.choice([1, [1, 0]]),
+        "max_length": draw.choice([3, [draw.randint(1, 4) for _ in range(shape[0])] or 3]),
+        "early_stopping": draw.choice([None, None, True, False, "never"]),
+    }
+    if isinstance(rules["max_length"], list):
+        rules["max_length"][0] = 3
     return beam_step.case(
         "beam step",
         shape,
         steps=draw.randint(1, 3),
         ban=draw.choice([0.0, 0.5]),
-        n_best=size(draw, 5, 1),
+        n_best=size(draw, 5, 1) if rules["early_stopping"] is None else None,
+        rules=draw.choice([(), rules]),
         penalty=draw.choice([0.0, 0.6, 1.0]),
     )
 

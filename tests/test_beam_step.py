@@ -124,6 +124,66 @@ def test_totals_are_summed_in_float32(backend):
     assert beams.scores.dtype == torch.float32 and beams.scores.item() == approx(-16.03, abs=1e-3)
 
 
+def test_any_end_token_finishes(backend):
+    table = {(): [0.2, 0.5, 0.3], (A,): [0.1, 0.2, 0.7]}
+    beams = Beams.start(1, 3, end=[END, B], max_length=2, length_penalty=0.0, device=backend.device)
+    for prefix in table:
+        beams = beam_step(torch.tensor([[table[prefix]] * 3], device=backend.device).log(), beams)
+    scores = [approx(log(chance)) for chance in (0.35, 0.3, 0.2)]
+    assert beams.hypotheses() == [list(zip([[A], [], []], scores, [True] * 3, strict=True))]
+
+
+@pytest.mark.parametrize("rule", [None, True, False, "never"])
+@pytest.mark.parametrize("poisoned", [False, True])
+def test_own_limits_give_what_each_search_gives_alone(backend, rule, poisoned):
+    limits, logits = [1, 5, 3, 2, 4, 5], 2 * torch.randn(5, 6, 2, 4, device=backend.device)
+    logits[:, ::2, :, END] -= 9  # These are cut.
+    logits[1, 2] += nan if poisoned else 0
+
+    def search(logits, max_length):
+        options = {"max_length": max_length, "early_stopping": rule, "device": backend.device}
+        beams = Beams.start(logits.shape[1], 2, end=END, **options)
+        while not beams.done():
+            beams = beam_step(logits[beams.length], beams)
+        found = beams.hypotheses()
+        return [[(h.tokens, f"{h.score:.4f}", h.finished) for h in row] for row in found]
+
+    alone = [search(logits[:, i : i + 1], limit)[0] for i, limit in enumerate(limits)]
+    assert search(logits, limits) == alone and all(alone)
+
+
+def test_each_slot_has_its_own_banned_tokens(backend):
+    banned = torch.tensor([[[True, True, False], [True, False, True]]], device=backend.device)
+    beams = step([[0, 0, 0]] * 2, [0, -1], backend.device, banned=banned)
+    assert choices(beams) == [(0, B), (1, A)]
+
+
+def test_generate_refills_the_beam_and_finishes_only_the_best(backend):
+    def first_step(chances):
+        beams = Beams.start(
+            1, 2, end=END, max_length=9, early_stopping=False, device=backend.device
+        )
+        return beam_step(torch.tensor([[chances] * 2], device=backend.device).log(), beams)
+
+    ended, third = first_step([0.5, 0.3, 0.2]), first_step([0.2, 0.5, 0.3])
+    assert choices(ended) == choices(third) == [(0, A), (0, B)]
+    assert (ended.endings.tolist(), third.endings.tolist()) == ([[0, -1]], [[-1, -1]])
+
+
+@pytest.mark.parametrize(("rule", "steps"), [(True, 2), (False, 3), ("never", 20)])
+def test_the_three_stopping_rules_of_generate(backend, rule, steps):
+    def model(prefix):
+        return {0: [0.3, 0.7, 0.0], 1: [0.4, 0.6, 0.0], 2: [0.9, 0.1, 0.0]}.get(
+            len(prefix), [0, 1.0, 0]
+        )
+
+    # The list is full after two steps. After three, the live mean is below both of its scores.
+    found, taken = run(model, backend.device, 2, 20, early_stopping=rule)
+    assert taken == steps
+    best = {True: ([A], True), False: ([A, A], True), "never": ([A] * 20, False)}[rule]
+    assert (found[0].tokens, found[0].finished) == best
+
+
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("penalty", [0.0, 1.0, -0.5])
 def test_fewer_results_are_the_first_of_more_and_stopping_loses_none(seed, penalty):
@@ -180,6 +240,13 @@ def test_the_widest_beam_on_any_number_of_threads(threads):
         ({"max_length": 0}, ValueError, "max_length must be from 1 to 16384"),
         ({"batch": -1}, ValueError, "batch must be from 0"),
         ({"end": -1}, ValueError, "end must be from 0"),
+        ({"end": []}, ValueError, "end must hold from 1 to 64 tokens, got 0"),
+        ({"end": [1, 2.0]}, TypeError, r"end\[1\] must be an integer, got float"),
+        ({"max_length": [3, 4]}, ValueError, "max_length has 2 entries, but batch is 1"),
+        ({"max_length": [0]}, ValueError, r"max_length\[0\] must be from 1"),
+        ({"early_stopping": 1}, ValueError, "early_stopping must be None, True, False or"),
+        ({"early_stopping": True, "n_best": 1}, ValueError, "n_best must be beam_size, 2, got 1"),
+        ({"early_stopping": True, "beam_size": 1025}, ValueError, "at most 1024, got 1025"),
         ({"length_penalty": nan}, ValueError, "length_penalty must be from -8 to 8, got nan"),
         ({"length_penalty": "1"}, TypeError, "length_penalty must be a number"),
     ],
@@ -197,6 +264,7 @@ def test_bad_settings_name_their_cause(options, error, cause):
         (torch.zeros(2, 3, 2), None, ValueError, "end token is 2, but the logits have 2 tokens"),
         (torch.zeros(2, 3, 4), torch.zeros(3).bool(), ValueError, r"banned must have shape \[4\]"),
         (torch.zeros(2, 3, 4), torch.tensor([1]), TypeError, "banned must have dtype torch.bool"),
+        (torch.zeros(2, 3, 4), torch.zeros(2, 4).bool(), ValueError, r"shape \[2, 3, 4\]"),
         (torch.zeros(2, 3, 4), [1], TypeError, "banned must be a tensor"),
         (Ragged(torch.zeros(2), [0, 1, 2]), None, ValueError, r"shape \[hypotheses, V\]"),
         (Ragged(torch.zeros(2, 4), [0, 2]), None, ValueError, r"offsets must have shape \[3\]"),

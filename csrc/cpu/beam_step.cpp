@@ -67,7 +67,7 @@ float guess_bar(const Normaliser* hypotheses, int64_t count, int64_t width) {
 // The best extensions of one search among those that it has been shown.
 class Contest {
  public:
-  explicit Contest(const BeamParams& p) : p_(p) { heap_.reserve(p.width); }
+  explicit Contest(const BeamParams& p) : p_(p) { heap_.reserve(p.candidates); }
 
   // Starts afresh, and refuses totals below `bar`.
   void open(float bar) {
@@ -75,13 +75,22 @@ class Contest {
     bar_ = bar;
   }
 
-  bool full() const { return std::ssize(heap_) == p_.width; }
+  bool full() const { return std::ssize(heap_) == p_.candidates; }
+
+  // Whether extensions below the bar could change nothing.
+  bool suffices() const {
+    const auto goes_on = [&](const Entry& entry) {
+      return !p_.is_end(position_of(entry.rank.second));
+    };
+    return full() || std::ranges::count_if(heap_, goes_on) >= p_.width;
+  }
 
   template <class T>
-  void enter(const T* logits, const float* maxima, Normaliser normaliser, int slot) {
+  void enter(const T* logits, const float* maxima, Normaliser normaliser, const bool* banned,
+             int slot) {
     const auto consider = [&](int64_t token) {
       const float logit = widen(logits[token]), total = normaliser.total(logit);
-      const Entry entry{{total_key(total, slot), normaliser.key(p_, logit, token)}, total};
+      const Entry entry{{total_key(total, slot), normaliser.key(p_, banned, logit, token)}, total};
       return !entry.rank.first || !entry.rank.second || add(entry);
     };
     if (normaliser.broken()) {
@@ -171,13 +180,15 @@ void forward(const BeamParams& p, int threads) {
         contest.open(bar);
         for (int64_t row = rows.begin; row < rows.end; ++row) {
           if (normalisers[row].score == -INFINITY) continue;
-          contest.enter(logits(row), &maxima[row * blocks], normalisers[row], row - rows.begin);
+          const int slot = row - rows.begin;
+          contest.enter(logits(row), &maxima[row * blocks], normalisers[row],
+                        p.banned_for(search * p.width + slot), slot);
         }
       };
-      // Banned tokens can make the guess too high.
+      // Banned tokens and end tokens can make the guess too high.
       const float guess = guess_bar(normalisers.data() + rows.begin, rows.size(), p.width);
       hold(guess);
-      if (guess > -FLT_MAX && !contest.full()) hold(-FLT_MAX);
+      if (guess > -FLT_MAX && !contest.suffices()) hold(-FLT_MAX);
       contest.close(search);
     }
   });

@@ -20,7 +20,7 @@ struct Plan : BeamParams {
         offers(args["offers"]),
         offered(args["offered"]),
         own(offered),
-        joint(width) {}
+        joint(candidates) {}
 };
 
 // The rows of a search, or none if its offsets are unsound.
@@ -82,7 +82,7 @@ FASTRNN_DEVICE int select_among(const Shortlist& list, uint32_t count, KeyOf key
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) offer(Plan p) {
+__global__ void __launch_bounds__(kThreads) offer(const __grid_constant__ Plan p) {
   const Range rows = rows_of(p, block_index() / uint32_t(p.width));
   const int64_t row = rows.begin + block_index() % uint32_t(p.width);
   if (row >= rows.end) return;
@@ -91,8 +91,9 @@ __global__ void __launch_bounds__(kThreads) offer(Plan p) {
   int found = 0;
   if (normaliser.score != -INFINITY) {
     normaliser = normalise(logits, p.words, normaliser.score);
-    found = select_among(p.own, p.words,
-                         [&](uint32_t i) { return normaliser.key(p, widen(logits[i]), i); });
+    found = select_among(p.own, p.words, [&](uint32_t i) {
+      return normaliser.key(p, p.banned_for(block_index()), widen(logits[i]), i);
+    });
   }
   for (int i = thread_index(); i < p.offered; i += kThreads) {
     Extension extension{-INFINITY, -1};
@@ -104,7 +105,7 @@ __global__ void __launch_bounds__(kThreads) offer(Plan p) {
   }
 }
 
-__global__ void __launch_bounds__(kThreads) take(Plan p) {
+__global__ void __launch_bounds__(kThreads) take(const __grid_constant__ Plan p) {
   if (block_index() == 0) assert_in_bounds(p.offsets[0] == 0 && p.offsets[p.batch] == p.rows);
   if (block_index() >= p.batch) return;
   const Range rows = rows_of(p, block_index());

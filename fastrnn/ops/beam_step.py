@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fastrnn._backend import Kernel
-from fastrnn._checks import check_floating, check_offsets, check_tensor, first_true
+from fastrnn._checks import check_floating, check_offsets, check_range, check_tensor, first_true
 from fastrnn._op import Gradient, Op, Outputs
 from fastrnn._private import mark_private
 from fastrnn._storage import check_storage, check_storages
-from fastrnn.beams import Beams, check_search
+from fastrnn.beams import STOPPING_RULES, Beams, check_search, check_stopping
 from fastrnn.ops._buffers import dense
 from fastrnn.ragged import Ragged
 from fastrnn.reference import beam_step as reference
@@ -27,13 +27,14 @@ def beam_step(logits: Tensor | Ragged, beams: Beams, *, banned: Tensor | None = 
     """Extends each search's live hypotheses by one token, and keeps the K best extensions.
 
     Those that take the end token are finished. The others stay live if they could still enter the
-    list of the best finished ones.
+    list of the best finished ones. With `early_stopping`, the rules are those of `generate`.
 
     Args:
         logits: `[B, K, V]`, or a `Ragged` of B rows over `[hypotheses, V]` that leaves out the
             spare slots. The logits of a spare slot are never read.
         beams: from `Beams.start` or the step before. It is left as it is.
-        banned: `[V]` bool, True for tokens never to choose. They still count in the softmax.
+        banned: bool, `[V]` or `[B, K, V]`: True for tokens not to choose at this step. They still
+            count in the softmax.
     """
     if not isinstance(beams, Beams):
         raise TypeError(f"beams must be a Beams, got {type(beams).__name__}")
@@ -44,13 +45,16 @@ def beam_step(logits: Tensor | Ragged, beams: Beams, *, banned: Tensor | None = 
     if rows.dtype == torch.float64:
         check_storages({"beams.scores": scores, "beams.finished_scores": finished_scores})
         scores, finished_scores = scores.double(), finished_scores.double()
+    end, *more_ends = beams.ends
+    # At width 1, `generate` is greedy search, whatever it is told.
+    greedy = beams.early_stopping is not None and scores.shape[1] == 1
     scores, finished_scores, tokens, parents, endings = _forward(
         rows, scores, finished_scores, offsets, beams.endings, banned,
-        beams.end, beams.length, beams.max_length, beams.length_penalty,
+        end, beams.length, beams.max_length, beams.length_penalty,
+        more_ends, beams.limits, STOPPING_RULES.index(greedy or beams.early_stopping),
     )  # fmt: skip
     history = (*beams.history, (tokens, parents))
-    settings = (beams.end, beams.max_length, beams.length_penalty)
-    return Beams(scores, tokens, parents, finished_scores, endings, history, *settings)
+    return Beams(scores, tokens, parents, finished_scores, endings, history, *beams[6:])
 
 
 def _as_rows(logits: Tensor | Ragged, batch: int, width: int) -> tuple[Tensor, Tensor]:
@@ -67,7 +71,7 @@ def _as_rows(logits: Tensor | Ragged, batch: int, width: int) -> tuple[Tensor, T
 
 
 def _check_shapes(*args: Any) -> None:
-    step = Step._make(args)
+    step = Step(*args)
     logits, device = step.logits, step.logits.device
     if logits.dim() != 2:
         raise ValueError(f"logits.values must have shape [hypotheses, V], got {list(logits.shape)}")
@@ -78,10 +82,18 @@ def _check_shapes(*args: Any) -> None:
     check_tensor("beams.endings", step.endings, step.finished_scores.shape, torch.int64, device)
     check_tensor("logits.offsets", step.offsets, (batch + 1,), torch.int64, device)
     words = logits.shape[1]
-    check_tensor("banned", step.banned, (words,), torch.bool, device)
+    each = step.banned is not None and step.banned.dim() > 1
+    check_tensor(
+        "banned", step.banned, (batch, width, words) if each else (words,), torch.bool, device
+    )
+    check_tensor("beams.limits", step.limits, (batch,), torch.int64, device)
     check_search(width, step.max_length, step.length_penalty, step.endings.shape[1])
-    if not 0 <= step.end < words:
-        raise ValueError(f"the end token is {step.end}, but the logits have {words} tokens")
+    if step.stopping or step.more_ends:
+        check_range("stopping", step.stopping, 0, len(STOPPING_RULES) - 1)
+        check_stopping(STOPPING_RULES[step.stopping], width, step.endings.shape[1], len(step.ends))
+    for end in step.ends:
+        if not 0 <= end < words:
+            raise ValueError(f"the end token is {end}, but the logits have {words} tokens")
     if not 0 <= step.length < step.max_length:
         raise ValueError(
             f"the search has taken {step.length} steps, and max_length is {step.max_length}"
@@ -91,7 +103,7 @@ def _check_shapes(*args: Any) -> None:
 
 
 def _check_values(*args: Any) -> None:
-    step = Step._make(args)
+    step = Step(*args)
     check_offsets("logits.offsets", step.offsets, step.logits.shape[0])
     if at := first_true(step.offsets.diff() > step.scores.shape[1]):
         raise ValueError(
@@ -114,14 +126,16 @@ def _allocate(
 
 
 def _run(*args: Any) -> Outputs:
-    step, results = Step._make(args), _allocate(*args)
+    step, results = Step(*args), _allocate(*args)
     logits = step.logits if step.logits.stride(1) == 1 else step.logits.contiguous()
     (rows, words), (batch, width) = logits.shape, step.scores.shape
-    divisor, largest_divisor = step.divisors()
+    hoped = step.hoped_length
     params = {
         "logits": logits,
         "offsets": step.offsets.contiguous(),
         "banned": dense(step.banned),
+        "banned_stride": 0 if step.banned is None or step.banned.dim() == 1 else words,
+        "limits": dense(step.limits),
         "scores": step.scores.contiguous(),
         "finished": step.finished_scores.contiguous(),
         "endings": step.endings.contiguous(),
@@ -136,10 +150,15 @@ def _run(*args: Any) -> Outputs:
         "batch": batch,
         "width": width,
         "n_best": step.endings.shape[1],
-        "end": step.end,
+        "candidates": step.candidates,
+        "ends": step.ends,
+        "stopping": step.stopping,
         "length": step.length,
-        "divisor": divisor,
-        "largest_divisor": largest_divisor,
+        "max_length": step.max_length,
+        "penalty": step.length_penalty,
+        "divisor": (step.length + 1) ** step.length_penalty,
+        "hoped_divisor": (hoped or step.max_length) ** step.length_penalty,
+        "hopes_for_limit": hoped is None,
     }
     _kernel.run(logits, params)
     return results
@@ -148,7 +167,7 @@ def _run(*args: Any) -> Outputs:
 def _gradients(
     kept: Sequence[Any], settings: Sequence[Any], grads: Sequence[Any], needs: Sequence[bool]
 ) -> Sequence[Tensor]:
-    step = Step._make((*kept[:6], *settings))
+    step = Step(*kept[:6], *settings)
     tokens, parents, endings = kept[6:]
     check_storages(step._asdict() | {f"gradient {i}": grad for i, grad in enumerate(grads)})
     return reference.beam_step_backward(step, tokens, parents, endings, tuple(grads))
@@ -157,16 +176,17 @@ def _gradients(
 _forward = Op(
     "beam_step(Tensor logits, Tensor scores, Tensor finished_scores, Tensor offsets,"
     " Tensor endings, Tensor? banned, SymInt end, SymInt length, SymInt max_length,"
-    " float length_penalty) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " float length_penalty, int[] more_ends=[], Tensor? limits=None, int stopping=0)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     run=_run,
     fake=_allocate,
-    reference=lambda *args: reference.beam_step(Step._make(args)),
+    reference=lambda *args: reference.beam_step(Step(*args)),
     check_shapes=_check_shapes,
     check_values=_check_values,
     gradient=Gradient(
         inputs=3,
         outputs=2,
-        save=lambda args, results: ((*args[:6], *results[2:]), args[6:]),
+        save=lambda args, results: ((*args[:6], *results[2:]), args[6:10]),
         backward=_gradients,
     ),
     needs_cuda_build=True,

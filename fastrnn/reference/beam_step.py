@@ -1,5 +1,6 @@
 """One step of beam search, in plain PyTorch."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fastrnn._op import Outputs, reference_gradients
+from fastrnn.beams import STOPPING_RULES, TOKEN_SHIFT
 
 
 class Step(NamedTuple):
@@ -17,39 +19,81 @@ class Step(NamedTuple):
     finished_scores: Tensor  # [B, N], best first
     offsets: Tensor  # [B + 1]. Slot k of search b has row offsets[b] + k, if that is one of b's.
     endings: Tensor  # [B, N]
-    banned: Tensor | None  # [V]
+    banned: Tensor | None  # [V] or [B, K, V]
     end: int
     length: int  # Of the hypotheses before this step.
     max_length: int
     length_penalty: float
+    more_ends: Sequence[int] = ()
+    limits: Tensor | None = None  # [B], in the place of `max_length`.
+    stopping: int = 0  # An index into STOPPING_RULES.
 
-    def divisors(self) -> tuple[float, float]:
-        """The penalty's divisor if a hypothesis ends now, and the largest if it ends later."""
-        later = self.max_length if self.length_penalty > 0 else self.length + 2
-        return (self.length + 1) ** self.length_penalty, later**self.length_penalty
+    @property
+    def ends(self) -> list[int]:
+        return [self.end, *self.more_ends]
+
+    @property
+    def candidates(self) -> int:
+        """How many extensions a step looks at. `generate` wants K that do not end among them."""
+        return self.scores.shape[1] * (2 + len(self.more_ends) if self.stopping else 1)
+
+    @property
+    def hoped_length(self) -> int | None:
+        """The length at which a live hypothesis is taken to end, or None for its limit."""
+        rule = STOPPING_RULES[self.stopping]
+        if self.length_penalty > 0 and rule in (None, "never"):
+            return None
+        return self.length + (2 if rule is None else 1)
 
 
 def beam_step(step: Step) -> Outputs:
     """The new scores, finished_scores, tokens, parents and endings."""
-    width, n_best = step.scores.shape[1], step.finished_scores.shape[1]
-    divisor, largest_divisor = step.divisors()
+    width = step.scores.shape[1]
     totals, tokens, parents = _best_extensions(step)
+    ends = _among(tokens, step.ends) & (totals != -torch.inf)
+    limits = step.limits
+    if limits is None:
+        limits = torch.full_like(step.offsets[1:], step.max_length)
 
-    ended = (tokens == step.end) & (totals != -torch.inf)
-    pool = torch.cat([step.finished_scores, torch.where(ended, totals / divisor, -torch.inf)], 1)
-    best = pool.argsort(dim=1, descending=True, stable=True)[:, :n_best]
-    finished_scores = pool.gather(1, best)
-    endings = torch.cat([step.endings, step.length * width + parents], 1).gather(1, best)
+    # Only the plain search with one limit for all leaves its last hypotheses live.
+    over = (limits[:, None] == step.length + 1) & bool(step.stopping or step.limits is not None)
+    unfinished = (step.endings[:, :1] < 0) & ~ends.any(1, keepdim=True)
+    finishing = ends | (over if step.stopping else over & unfinished)
+    best = (field[:, :width] for field in (totals.where(finishing, -torch.inf), tokens, parents))
+    finished_scores, endings = _merge(step, *best)
 
-    worst = finished_scores[:, -1:]
-    can_win = (totals / largest_divisor > worst) | (worst == -torch.inf)
-    live = ~ended & (totals != -torch.inf) & can_win
-    order = (~live).argsort(dim=1, stable=True)
+    length = limits[:, None] if step.hoped_length is None else step.hoped_length
+    worst, live = finished_scores[:, -1:], ~ends & (totals != -torch.inf) & ~over
+    can_win = live & (totals / (length * 1.0) ** step.length_penalty > worst)
+    if step.stopping:  # A search goes on or stops as a whole.
+        can_win = can_win.any(1, keepdim=True) & (STOPPING_RULES[step.stopping] is not True)
+    live = live & (can_win | (worst == -torch.inf))
+    order = (~live).argsort(dim=1, stable=True)[:, :width]
     scores, tokens, parents = (
         torch.where(live, field, spare).gather(1, order)
         for field, spare in ((totals, -torch.inf), (tokens, -1), (parents, -1))
     )
     return scores, finished_scores, tokens, parents, endings
+
+
+def _merge(step: Step, totals: Tensor, tokens: Tensor, parents: Tensor) -> tuple[Tensor, Tensor]:
+    """The new finished_scores and endings. A total of -inf does not enter."""
+    pool = torch.cat([step.finished_scores, totals / (step.length + 1) ** step.length_penalty], 1)
+    best = _ranking(pool)[:, : step.endings.shape[1]]
+    code = torch.where(tokens == step.end, 0, tokens + 1)
+    fresh = code * 2**TOKEN_SHIFT + step.length * step.scores.shape[1] + parents
+    return pool.gather(1, best), torch.cat([step.endings, fresh], 1).gather(1, best)
+
+
+def _ranking(scores: Tensor) -> Tensor:
+    """Each row's order, best first. It sorts by two keys, to put NaN between numbers and -inf."""
+    order = scores.isnan().argsort(dim=1, descending=True, stable=True)
+    numbers = torch.where(scores.isnan(), -torch.inf, scores).gather(1, order)
+    return order.gather(1, numbers.argsort(dim=1, descending=True, stable=True))
+
+
+def _among(tokens: Tensor, wanted: Sequence[int]) -> Tensor:
+    return torch.stack([tokens == token for token in wanted]).any(0)
 
 
 def _totals(step: Step) -> tuple[Tensor, Tensor]:
@@ -66,21 +110,18 @@ def _totals(step: Step) -> tuple[Tensor, Tensor]:
 
 
 def _best_extensions(step: Step) -> tuple[Tensor, Tensor, Tensor]:
-    """The totals, tokens and parents of each search's K best extensions. -inf marks none."""
+    """The totals, tokens and parents of each search's best extensions. -inf marks none."""
     logits, totals = _totals(step)
-    width, words = totals.shape[1:]
+    words = totals.shape[2]
     broken = totals.isnan()
-    barred = broken & (torch.arange(words, device=logits.device) == step.end)
+    barred = broken & _among(torch.arange(words, device=logits.device), step.ends)
     if step.banned is not None:
         barred = barred | step.banned
     totals = torch.where(barred, -torch.inf, totals)
     preference = torch.where(totals == -torch.inf, -torch.inf, torch.where(broken, 0, logits + 0.0))
-    tokens = preference.argsort(dim=2, descending=True, stable=True)[..., :width]
+    tokens = preference.argsort(dim=2, descending=True, stable=True)[..., : step.candidates]
     totals = totals.gather(2, tokens).flatten(1)
-    # Sorted by two keys, to put NaN between the numbers and -inf.
-    order = totals.isnan().argsort(dim=1, descending=True, stable=True)
-    numbers = torch.where(totals.isnan(), -torch.inf, totals).gather(1, order)
-    order = order.gather(1, numbers.argsort(dim=1, descending=True, stable=True))[:, :width]
+    order = _ranking(totals)[:, : step.candidates]
     return totals.gather(1, order), tokens.flatten(1).gather(1, order), order // tokens.shape[2]
 
 
@@ -89,12 +130,14 @@ def beam_step_backward(
 ) -> list[Tensor]:
     """The gradients of the logits, scores and finished_scores, given what the step chose."""
     width, words = step.scores.shape[1], step.logits.shape[1]
-    fresh = endings // width == step.length
+    code, place = endings // 2**TOKEN_SHIFT, endings % 2**TOKEN_SHIFT
+    fresh, last = place // width == step.length, torch.where(code > 0, code - 1, step.end)
+    divisor = (step.length + 1) ** step.length_penalty
 
     def chosen_scores(*leaves: Tensor) -> Outputs:
         totals = _totals(Step._make((*leaves, *step[3:])))[1].flatten(1)
         live = totals.gather(1, (parents * words + tokens).clamp(min=0))
-        ended = totals.gather(1, endings % width * words + step.end) / step.divisors()[0]
+        ended = totals.gather(1, place % width * words + last) / divisor
         kept = leaves[2].gather(1, ((~fresh).cumsum(1) - 1).clamp(min=0))
         return torch.where(tokens >= 0, live, -torch.inf), torch.where(fresh, ended, kept)
 

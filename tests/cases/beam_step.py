@@ -7,30 +7,35 @@ from tests.cases.kmax_seq_score import rising
 END = 1
 
 
-def search(steps, banned, width, n_best, penalty):
+def search(steps, banned, width, n_best, penalty, **rules):
+    rules = {"end": END, "max_length": len(steps) + 1} | rules
     beams = Beams.start(
         steps[0].offsets.shape[0] - 1 if isinstance(steps[0], Ragged) else steps[0].shape[0],
         width,
-        end=END,
-        max_length=len(steps) + 1,
         length_penalty=penalty,
         n_best=n_best,
         device=steps[0].device,
+        **rules,
     )
     for logits in steps:
         beams = beam_step(logits, beams, banned=banned)
     return beams[:5]
 
 
-def case(name, shape, fill=torch.randn, steps=3, ban=0.0, n_best=None, penalty=1.0, **flags):
+def case(
+    name, shape, fill=torch.randn, steps=3, ban=0.0, n_best=None, penalty=1.0, rules=(), **flags
+):
+    """With `rules`, which are for `Beams.start`, each slot has its own banned tokens."""
     batch, width, words = shape
 
     def build():
         logits = fill(steps * batch * width * words).view(steps, *shape)
         logits[..., END] = logits[..., : 8 * width].amax(-1) - torch.rand(steps, batch, width)
-        return list(logits), torch.rand(words) < ban if ban else None
+        return list(logits), torch.rand(shape if rules else words) < ban if ban else None
 
-    return Case(name, lambda *args: search(*args, width, n_best, penalty), build, **flags)
+    return Case(
+        name, lambda *args: search(*args, width, n_best, penalty, **dict(rules)), build, **flags
+    )
 
 
 def holes(count):
@@ -53,6 +58,29 @@ AROUND_BLOCKS = [2, 63, 64, 65, 127, 129, 255, 256, 257, 1023, 1025]
 
 CASES = [
     case("two-steps", (2, 3, 5), steps=2, ban=0.2, n_best=2, core=True),
+    case(
+        "all-rules",
+        (2, 2, 6),
+        steps=2,
+        ban=0.2,
+        core=True,
+        rules={"end": [END, 4], "max_length": [2, 1], "early_stopping": False},
+    ),
+    case("several-ends", (5, 3, 7), steps=4, ban=0.2, rules={"end": [5, END, 0]}),
+    case("own-limits", (6, 3, 9), steps=4, ban=0.4, rules={"max_length": [1, 2, 3, 4, 9, 1]}),
+    *(
+        case(
+            f"generate-{rule}-{penalty}",
+            (6, 3, 8),
+            steps=5,
+            ban=0.1,
+            penalty=penalty,
+            rules={"end": [END, 3], "max_length": [5, 2, 9, 4, 5, 30], "early_stopping": rule},
+        )
+        for rule, penalty in ((True, 1.0), (False, 2.0), ("never", 1.0), ("never", -0.5))
+    ),
+    case("generate-wide", (2, 9, 300), rules={"max_length": 3, "early_stopping": False}),
+    case("generate-few-words", (2, 5, 2), steps=4, rules={"early_stopping": "never"}),
     case("no-searches", (0, 3, 5)),
     case("greedy", (3, 1, 40)),
     case("wider-than-the-vocabulary", (2, 7, 3), steps=4, penalty=0.6),
