@@ -30,7 +30,7 @@ def load() -> tuple[Any, Any]:
     # In a checkout, transformers would take our folder `kernels` for its package of that name.
     sys.modules["kernels"] = None  # type: ignore[assignment]
     transformers = import_module("transformers")
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(MODEL).eval()
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(MODEL, use_kernels=False).eval()
     return model, transformers.AutoTokenizer.from_pretrained(MODEL)
 
 

@@ -16,7 +16,8 @@ from benchmarks.generate import SENTENCES, load
 pytestmark = pytest.mark.skipif(
     not os.environ.get("FASTRNN_TEST_PRETRAINED"), reason="set FASTRNN_TEST_PRETRAINED=1"
 )
-NEAR = 1e-4
+# Over this vocabulary, torch's float32 `log_softmax` is itself up to 1.1e-5 from float64's.
+ERROR_A_TOKEN = 2e-5
 
 
 @pytest.fixture(scope="module")
@@ -63,8 +64,9 @@ def test_the_same_hypotheses_and_scores(t5, monkeypatch, width, penalty, rule, l
     if width == 1:  # Greedy search reports no scores.
         assert [hypothesis.tokens for hypothesis in ours] == expected
         return
+    near = ERROR_A_TOKEN * max(limit ** (1 - penalty), 1)
     scores = theirs.sequences_scores.view(-1, width)
-    assert [h.score for h in ours] == pytest.approx(scores.flatten().tolist(), abs=NEAR)
-    tied = ((scores[:, None] - scores[..., None]).abs() < NEAR).sum(2).flatten() > 1
+    assert [h.score for h in ours] == pytest.approx(scores.flatten().tolist(), abs=near)
+    tied = ((scores[:, None] - scores[..., None]).abs() < near).sum(2).flatten() > 1
     for hypothesis, tokens, near_tie in zip(ours, expected, tied, strict=True):
         assert hypothesis.tokens == tokens or near_tie
