@@ -71,11 +71,10 @@ class Network(nn.Module):
 
         spans = _Spans(words[starts.entries], after[starts.rows], starts.example())
         end_scores, offsets = self.score_ends(states, spans, for_ends)
-        start_scores = word_scores.index_select(0, *upload([words], states.device))
         ends = starts.advance(fetch(end_scores), offsets, width, search.prune)
         return [
             Step(sentence_scores, sentences),
-            Step(start_scores, starts),
+            Step(word_scores, starts, words),
             Step(end_scores, ends),
         ]
 
@@ -137,6 +136,7 @@ class Network(nn.Module):
         tails = Ragged(states.index_select(0, word), tail_offsets, longest(tail_bounds))
         gates = _repeated(linear(tails.values, w_ih, b_ih + b_hh), place)
         ahead = lstm(Ragged(gates, offsets, int(lengths.max())), [[None, w_hh]])[0].values
+        del gates  # The largest tensor of an inference.
         behind = lstm(tails, [reverse_weights], reverse=True)[0].values
         both = _dot(torch.cat([ahead, behind]), scorers, scorer)
         ahead, behind = both.split_with_sizes([len(places), len(words)])
@@ -188,4 +188,5 @@ def _repeated(x: Tensor, rows: Tensor) -> Tensor:
 
 def _dot(x: Tensor, vectors: Tensor, which: Tensor) -> Tensor:
     """Each row of `x` times the vector that `which` names. An example has two, side by side."""
-    return (x * vectors.reshape(-1, x.shape[1]).index_select(0, which)).sum(1)
+    named = vectors.reshape(-1, x.shape[1]).index_select(0, which)
+    return (named * x if torch.is_grad_enabled() else named.mul_(x)).sum(1)

@@ -82,8 +82,9 @@ class Choice(NamedTuple):
 
 
 class Step(NamedTuple):
-    scores: Tensor  # On the device, with their gradient: those of the choice's rows, end to end.
+    scores: Tensor  # On the device, with their gradient.
     choice: Choice
+    offered: Integers | None = None  # The scores that make up the choice's rows, if not all do.
 
     def paths(self) -> Paths:
         choice = self.choice
@@ -100,11 +101,12 @@ def beam_loss(steps: list[Step], gold: Tensor) -> Tensor:
     """Each example's loss, where `gold` is `[examples, steps]`."""
     device = steps[0].scores.device
     by_step = mark_private(gold.T.clone(memory_format=torch.contiguous_format))
-    arrays = [array for _, choice in steps for array in (choice.offsets, choice.candidates())]
-    sent = upload(arrays, device)
-    fields = zip(steps, sent[::2], sent[1::2], indices_on("gold", by_step, device), strict=True)
-    beams = [
-        Beam(Ragged(step.scores, offsets), candidates.view(offsets.shape[0] - 1, -1), right)
-        for step, offsets, candidates, right in fields
-    ]
+    arrays = []
+    for _, choice, offered in steps:
+        arrays += [choice.offsets, choice.candidates(), *([] if offered is None else [offered])]
+    sent, beams = iter(upload(arrays, device)), []
+    for (scores, _, offered), right in zip(steps, indices_on("gold", by_step, device), strict=True):
+        offsets, candidates = next(sent), next(sent)
+        rows = Ragged(scores if offered is None else scores.index_select(0, next(sent)), offsets)
+        beams.append(Beam(rows, candidates.view(len(rows), -1), right))
     return cross_entropy_over_beam(beams, "none")
