@@ -26,6 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fastrnn.models import checkpoint
 from fastrnn.models.batches import shuffled_batches
 from fastrnn.models.checkpoint import TRAINING
+from fastrnn.models.clipping import clipped_step
 from fastrnn.models.extras import require
 from fastrnn.models.files import InputError, blaming
 from fastrnn.models.options import Settings
@@ -199,16 +200,9 @@ class _Trainer:
     def _update(self, batch: np.ndarray) -> None:
         settings, progress = self.settings, self.progress
         loss = self._backward(batch)
-        grads = [weight.grad for weight in self.weights.values() if weight.grad is not None]
-        norm = nn.utils.get_total_norm(grads, foreach=True)
         examples = len(batch) / self.run.processes  # The all-reduce takes a mean.
-        # The fused optimiser's hooks for loss scaling. With them it divides by the batch size,
-        # clips, and skips a step that is not finite, with no further pass and no wait for a GPU.
-        skip = (~norm.isfinite()).float()
-        self.optimizer.grad_scale = (norm / settings.clip).clamp(min=examples)  # type: ignore[attr-defined]
-        self.optimizer.found_inf = skip  # type: ignore[attr-defined]
         self.optimizer.param_groups[0]["lr"] = self._learning_rate()
-        self.optimizer.step()
+        skip = clipped_step(self.optimizer, settings.clip, examples)
         self.totals += torch.stack([loss.where(skip == 0, 0), (1 - skip) * examples, skip])
         progress.updates += 1
         if self.averages and progress.updates % self.average_every == 0:

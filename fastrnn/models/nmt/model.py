@@ -17,6 +17,7 @@ from fastrnn._checks import (
     host_can_read,
     move,
 )
+from fastrnn._private import mark_private
 from fastrnn.beams import Hypothesis, check_search
 from fastrnn.models.checkpoint import Saveable
 from fastrnn.models.nmt.search import batches, search
@@ -27,7 +28,7 @@ from fastrnn.ops.attention_decoder import attention_decoder
 from fastrnn.ops.lstm import State
 from fastrnn.ops.masked_softmax import masked_softmax
 from fastrnn.ops.vocab_cross_entropy import vocab_cross_entropy
-from fastrnn.ragged import Ragged, row_of_each
+from fastrnn.ragged import Ragged
 
 Sentence = Sequence[str]
 
@@ -127,8 +128,8 @@ class NMT(Saveable):
     def loss(self, source: Ragged, target: Ragged, label_smoothing: float = 0.0) -> Tensor:
         """The cross-entropy summed over all tokens, from rows of ids. Targets have their markers.
 
-        This is the faster way to train. On a GPU it never waits for the device, as long as both
-        arguments know their `max_length`.
+        This is the faster way to train. On a GPU it never waits for the device, and a CUDA graph
+        can hold it, as long as both arguments know their `max_length`.
         """
         outputs, gold = self._teacher_forced(source, target)
         return vocab_cross_entropy(
@@ -321,8 +322,9 @@ def _shifted(target: Ragged) -> tuple[Ragged, Tensor]:
     if host_can_read(target.offsets) and (at := first_true(target.lengths == 0)):
         raise ValueError(_EMPTY_TARGET.format(at[0]))
     ids, device = target.values, target.device
-    offsets = target.offsets - torch.arange(len(target) + 1, device=device)
+    offsets = mark_private(target.offsets - torch.arange(len(target) + 1, device=device))
     kept = torch.arange(ids.shape[0] - len(target), device=device)
-    kept = kept + row_of_each(offsets, kept.shape[0])
+    kept += torch.searchsorted(offsets[1:], kept, right=True)  # Each row before has lost a token.
+    fed, gold = ids.index_select(0, kept), mark_private(ids[1:].index_select(0, kept))
     longest = target.known_max_length
-    return Ragged(ids[kept], offsets, longest and longest - 1), ids[kept + 1]
+    return Ragged(fed, offsets, longest and longest - 1), gold
