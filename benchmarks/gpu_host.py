@@ -44,8 +44,8 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _is_on_host(tensor: torch.Tensor) -> bool:
-    return "on_host" in tensor.__dict__
+def _is_on_device(tensor: torch.Tensor) -> bool:
+    return "on_host" not in tensor.__dict__
 
 
 def _upload(tensor: torch.Tensor) -> torch.Tensor:
@@ -69,17 +69,20 @@ def gpu_path(intercept: Interceptor) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(emulator.emulate())
-        stack.enter_context(patch.object(_backend, "on_gpu", lambda t: not _is_on_host(t)))
+        stack.enter_context(patch.object(_backend, "on_gpu", _is_on_device))
         stack.enter_context(patch.object(torch, "from_numpy", lambda a: _on_host(from_numpy(a))))
         stack.enter_context(patch.object(indices, "move", lambda tensor, device: _upload(tensor)))
         stack.enter_context(patch.object(_op, "_watched", lambda tensors: False))
+        # With this, `host_can_read` answers as on a GPU, and the checks that it guards are skipped.
+        unreadable = patch.object(torch._C, "_dispatch_isTensorSubclassLike", _is_on_device)
+        stack.enter_context(unreadable)
         for owner, name in ((interpreted, "run"), (emulator.Emulator, "_call")):
             stack.enter_context(patch.object(owner, name, intercepted(getattr(owner, name))))
         yield
 
 
 class _Census(TorchDispatchMode):
-    """Under a dispatch mode the ops take no tensor to be readable, as on a GPU."""
+    """Counts what torch's ops do on the device."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,7 +91,7 @@ class _Census(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         name, given = op.overloadpacket.__name__, tensors_in((args, kwargs))
-        if any(map(_is_on_host, given)):
+        if not all(map(_is_on_device, given)):
             for tensor in tensors_in(result):
                 _on_host(tensor)
             return result
@@ -115,7 +118,7 @@ def count(job: Job) -> Counter[str]:
         return result
 
     def read(tensor: torch.Tensor) -> Any:
-        census.counts["waits"] += not _is_on_host(tensor)
+        census.counts["waits"] += _is_on_device(tensor)
         return tolist(tensor)
 
     def fetch(tensor: torch.Tensor) -> torch.Tensor:

@@ -246,7 +246,7 @@ class NMT(Saveable):
 
     def _encode(self, source: Ragged, training: bool) -> tuple[Ragged, State]:
         encoded, last = self.encoder(self._embed(self.model_embeddings.source, source, training))
-        h, c = (part.transpose(0, 1).flatten(1) for part in last)
+        h, c = (torch.cat(part.unbind(), 1) for part in last)
         encoded = encoded.with_values(dropout(encoded.values, self.encoder_dropout, training))
         return encoded, (self.h_projection(h), self.c_projection(c))
 
