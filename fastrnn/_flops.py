@@ -81,6 +81,8 @@ _FORMULAS: dict[str, Callable[[Any], int]] = {
     "masked_attention_backward": _attention,
     "attention_decoder": _decoder,
     "attention_decoder_backward": _decoder,
+    "attention_decoder_host_planned": _decoder,
+    "attention_decoder_host_planned_backward": _decoder,
     "vocab_cross_entropy": partial(_vocabulary, backward=False),
     "vocab_cross_entropy_backward": partial(_vocabulary, backward=True),
 }
@@ -93,7 +95,8 @@ def count_flops(overload: Any) -> None:
 
     def count(*args: Any, out_val: Any = None) -> int:
         names = (argument.name for argument in overload._schema.arguments)
-        return formula(SimpleNamespace(**dict(zip(names, args, strict=True))))
+        # The dispatcher leaves out trailing defaults, which no formula reads.
+        return formula(SimpleNamespace(**dict(zip(names, args, strict=False))))
 
     @when_imported("torch.utils.flop_counter")
     def _(counter: Any) -> None:

@@ -124,6 +124,7 @@ class Op:
         self.name = name = _library.define(schema, tags=tags)
         self.overload = getattr(torch.ops.fastrnn, name).default
         kinds = [str(argument.type) for argument in self.overload._schema.arguments]
+        self._defaults = tuple(a.default_value for a in self.overload._schema.arguments)
         self._tensor_slots = [i for i, k in enumerate(kinds) if k in ("Tensor", "Optional[Tensor]")]
         self._list_slots = [
             i for i, k in enumerate(kinds) if k.startswith("List") and "Tensor" in k
@@ -230,6 +231,7 @@ class Op:
         return results if isinstance(results, tuple) else (results,)
 
     def _dispatched(self, *args: Any) -> Any:
+        args += self._defaults[len(args) :]  # The dispatcher leaves out trailing defaults.
         self._readable_tensors(args)
         if self._has_kernels(args):
             return _unwrap(self.launch(args))
@@ -243,6 +245,7 @@ class Op:
         return _unwrap(self.fallback(*args))
 
     def _faked(self, *args: Any) -> Any:
+        args += self._defaults[len(args) :]
         self.check_shapes(*args)
         return _unwrap(self.fake(*args))
 

@@ -69,6 +69,10 @@ def _span(tensor: object) -> tuple[torch.UntypedStorage, int] | None:
     """The storage, and how many of its bytes the tensor needs. None if it reads no memory."""
     if not isinstance(tensor, Tensor):
         return None
+    plain = type(tensor) is torch.nn.Parameter and (tensor.is_cpu or tensor.is_cuda)
+    if plain and tensor.layout == torch.strided and tensor.is_contiguous() and tensor.nbytes:
+        first = int(tensor.storage_offset()) * tensor.itemsize
+        return tensor.untyped_storage(), first + tensor.nbytes  # The usual case, in few calls.
     tensor = torch.func.debug_unwrap(tensor)
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None  # Fake, or it hands the op the tensors that it wraps.

@@ -5,7 +5,7 @@ direction forwards only. Other rows are gathered into one of those forms and sca
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,66 +17,60 @@ from fastrnn.ops._rows import Rows
 from fastrnn.reference._precision import without_autocast
 
 
-def run_layers(
-    function: Callable[..., tuple[Tensor, ...]],
-    rows: Rows,
-    states: Sequence[Tensor],
-    weights: Sequence[Sequence[Any]],
-    directions: int,
-    reverse: bool,
-    dropout: float,
-) -> tuple[Tensor, ...]:
-    """The output and then the last states. The arguments must be valid, and hold a token.
+class Stack(NamedTuple):
+    function: Callable[..., tuple[Tensor, ...]]  # torch.lstm, gru, rnn_tanh or rnn_relu.
+    weights: list[Tensor]  # As `_flat_weights`.
+    layers: int
+    directions: int
+    reverse: bool  # Whether the only direction runs backwards.
+    dropout: float
 
-    Args:
-        function: `torch.lstm`, `torch.gru`, `torch.rnn_tanh` or `torch.rnn_relu`.
-        states: each `[layers * directions, B, units]`.
-        weights: as `all_weights`.
-        reverse: run the only direction backwards.
+
+def run_layers(stack: Stack, rows: Rows, states: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The output and then the last states, each of which is `[layers * directions, B, units]`.
+
+    The arguments must be valid, and hold a token.
     """
-    x, flat = rows.x, [weight for group in weights for weight in group]
-    # cuDNN keeps what its backward pass needs only when it is told that this is training.
-    training = dropout > 0 or (
-        torch.is_grad_enabled()
-        and not torch.jit.is_tracing()  # A trace must not depend on the grad mode.
-        and any(tensor.requires_grad for tensor in (x, *states, *flat))
-    )
-    settings = (
-        len(weights[0]) >= 4,
-        len(weights) // directions,
-        dropout,
-        training,
-        directions == 2,
-    )
-
-    def call(data: Tensor, sizes: Tensor | None, states: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        if autocasts(data) and not _cudnn_casts(data):
-            data, *cast = autocast(data, *states, *flat)
-            with without_autocast(data):
-                return launch(data, sizes, cast[: len(states)], cast[len(states) :])
-        return launch(data, sizes, states, flat)
-
-    def launch(data: Tensor, sizes: Any, states: Any, flat: list[Tensor]) -> tuple[Tensor, ...]:
-        hx = [state.contiguous() for state in states] if len(states) > 1 else states[0].contiguous()
-        if sizes is None:
-            return function(data, hx, flat, *settings, rows.batch_first)
-        return function(data, sizes, hx, flat, *settings)
-
+    x, reverse = rows.x, stack.reverse
     lengths = _lengths(rows, reverse)
     if lengths is None:
         time = int(rows.batch_first)
-        out, *last = call(x.flip(time) if reverse else x, rows.batch_sizes, states)
+        out, *last = _call(stack, x.flip(time) if reverse else x, rows.batch_sizes, states, time)
         return (out.flip(time) if reverse else out).contiguous(), *last
 
     sizes, order, tokens = map(torch.from_numpy, _packing(rows, lengths, reverse))
     order, tokens = move(order, x.device), move(tokens, x.device)
     x = x.flatten(0, -2)
     first = [state.index_select(1, order) for state in states]
-    packed, *last = call(x.index_select(0, tokens), sizes, first)
-    out = packed.new_zeros(len(x), packed.shape[1]).index_copy(0, tokens, packed)
+    packed, *last = _call(stack, x.index_select(0, tokens), sizes, first, 0)
+    out = packed.new_zeros(len(x), packed.shape[1]).index_copy_(0, tokens, packed)
     # An empty sequence keeps its first state.
     last = [a.to(b.dtype).index_copy(1, order, b) for a, b in zip(states, last, strict=True)]
     return out.unflatten(0, rows.x.shape[:-1]), *last
+
+
+def _call(
+    stack: Stack, x: Tensor, sizes: Tensor | None, states: Sequence[Tensor], time_axis: int
+) -> tuple[Tensor, ...]:
+    function, weights, layers, directions, _, dropout = stack
+    if autocasts(x) and not _cudnn_casts(x):
+        x, *cast = autocast(x, *states, *weights)
+        with without_autocast(x):
+            stack = stack._replace(weights=cast[len(states) :])
+            return _call(stack, x, sizes, cast[: len(states)], time_axis)
+    # cuDNN keeps what its backward pass needs only when it is told that this is training.
+    training = dropout > 0 or (
+        torch.is_grad_enabled()
+        and not torch.jit.is_tracing()  # A trace must not depend on the grad mode.
+        and any(tensor.requires_grad for tensor in (*weights, x, *states))
+    )
+    biased = len(weights) >= 4 * layers * directions
+    settings = (weights, biased, layers, dropout, training, directions == 2)
+    hx: Any = [state.contiguous() for state in states]
+    hx = hx if len(hx) > 1 else hx[0]
+    if sizes is None:
+        return function(x, hx, *settings, time_axis == 1)
+    return function(x, sizes, hx, *settings)
 
 
 def _cudnn_casts(x: Tensor) -> bool:

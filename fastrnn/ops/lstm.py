@@ -22,13 +22,13 @@ from fastrnn._checks import (
     check_tensor,
     host_can_read,
 )
-from fastrnn._op import autocast, wants_reference
+from fastrnn._op import autocast, autocasts, wants_reference
 from fastrnn._private import mark_private, private_indices
 from fastrnn._storage import check_storage, check_storages
 from fastrnn.ops._arguments import check_same_indices, mask_on
 from fastrnn.ops._rows import Rows
 from fastrnn.ops.lstm_fallback import on_torch
-from fastrnn.ops.lstm_layer import check_values, lstm_layer
+from fastrnn.ops.lstm_layer import check_values, layer_in_graph, lstm_layer
 from fastrnn.ops.lstm_onnx import onnx_layer
 from fastrnn.ops.lstm_projection import Run, projected_layer
 from fastrnn.ragged import Ragged
@@ -109,7 +109,7 @@ def lstm(
 
     found = None
     if to_torch:
-        if not tracing:
+        if not tracing and (lengths is not None or x is not input):
             _check_rows(rows)
         found = on_torch(rows, first_state, weights, directions, reverse, dropout)
         if found is None and lengths is not None:
@@ -117,7 +117,9 @@ def lstm(
     if found is not None:
         x, cells, state = found[0], None, (found[1], found[2])
     else:
-        run = onnx_layer if (compiling or tracing) and _backend.exporting_to_onnx() else lstm_layer
+        run = lstm_layer
+        if compiling or tracing:
+            run = onnx_layer if _backend.exporting_to_onnx() else layer_in_graph
         options = (directions, bidirectional or reverse, dropout, recurrent_dropout, return_cells)
         x, cells, state = _layer_by_layer(
             run, rows, first_state, weights, peepholes, resets, tracing, *options
@@ -135,7 +137,7 @@ def _torch_can_run(
     input: Sequences, x: Tensor, weights: Sequence[Sequence[Any]], lengths: Any, reverse: bool
 ) -> bool:
     """Whether torch's op should take these rows, in a call whose options nn.LSTM has."""
-    if wants_reference() or any(group[0] is None for group in weights):
+    if wants_reference() or weights[0][0] is None:
         return False
     if lengths is None and not reverse and not isinstance(input, Ragged):
         return True
@@ -202,21 +204,21 @@ def check_settings(
 
 
 def _tokens(sequences: Sequences) -> Tensor:
+    if isinstance(sequences, Tensor):
+        if sequences.is_nested:
+            raise TypeError("a nested tensor is not accepted as it is; use Ragged.from_nested")
+        return sequences
     if isinstance(sequences, PackedSequence):
         return sequences.data
-    if isinstance(sequences, Ragged):
-        return sequences.innermost.values
-    if isinstance(sequences, Tensor) and sequences.is_nested:
-        raise TypeError("a nested tensor is not accepted as it is; use Ragged.from_nested")
-    return sequences
+    return sequences.innermost.values if isinstance(sequences, Ragged) else sequences
 
 
 def _like(input: Sequences, tokens: Any) -> Sequences:
+    if isinstance(input, Tensor):
+        return tokens.squeeze(1) if input.dim() == 2 else tokens
     if isinstance(input, PackedSequence):
         return PackedSequence(tokens, *input[1:])
-    if isinstance(input, Ragged):
-        return input.with_values(tokens)
-    return tokens.squeeze(1) if input.dim() == 2 else tokens
+    return input.with_values(tokens)
 
 
 def _flags(resets: Sequences, input: Sequences, x: Tensor) -> Tensor:
@@ -332,7 +334,8 @@ def _first_state(
         raise TypeError("hx must be a pair of tensors, (h_0, c_0)")
     device = rows.x.device
     for name, state in (("h_0", hx[0]), ("c_0", hx[1])):
-        check_floating(name, state)
+        if type(state) is not Tensor or not state.is_floating_point():
+            check_floating(name, state)
         shape = state.shape
         if unbatched or len(shape) != 3 or shape[0] != count or shape[1] != rows.batch:
             wanted = (count, None) if unbatched else (count, rows.batch, None)
@@ -411,8 +414,11 @@ def _run_layer(
             raise ValueError("weight_ih is empty; for input that is already projected, pass None")
         weights += (w_ih, w_hh)
         weights += others[:-1] if projected else others
-    tensors = autocast(*inputs, *weights)
-    x, h0, c0, peepholes, *weights = tensors
+    tensors = (*inputs, *weights)
+    if autocasts(inputs[0]):
+        tensors = autocast(*tensors)
+        weights = list(tensors[4:])
+    x, h0, c0, peepholes = tensors[:4]
     state_mask = None
     if recurrent_dropout:
         units = sum(groups[0][-1].shape) if projected else weights[1].shape[-1]

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastrnn._op import autocasts
 from fastrnn._storage import any_freed, check_storages_in_backward
 from fastrnn.ops._rows import Rows
-from fastrnn.ops._torch_rnn import run_layers
+from fastrnn.ops._torch_rnn import Stack, run_layers
 from fastrnn.reference import lstm as reference
 from fastrnn.reference.lstm import Layer
 
@@ -26,17 +26,21 @@ def on_torch(
 
     The indices in `rows` must be valid. torch's op checks little, so the rest is checked here.
     """
-    x, tracing = rows.x, torch.jit.is_tracing()
-    if not tracing and not (_has_tokens(rows) and _is_nn_lstm(rows, hx, weights, directions)):
+    x, (h0, c0), tracing = rows.x, hx, torch.jit.is_tracing()
+    flat = [weight for group in weights for weight in group]
+    if not tracing and not (_has_tokens(rows) and _is_nn_lstm(rows, hx, weights, flat, directions)):
         return None
     gates, units = weights[0][1].shape
-    states = [
-        x.new_zeros(len(weights), rows.batch, size) if given is None else given
-        for given, size in zip(hx, (units, gates // 4), strict=True)
-    ]
-    results = run_layers(torch.lstm, rows, states, weights, directions, reverse, dropout)
+    if h0 is None:
+        h0 = x.new_zeros(len(weights), rows.batch, units)
+        if c0 is None and len(weights[0]) % 2 == 0:
+            c0 = h0
+    if c0 is None:
+        c0 = x.new_zeros(len(weights), rows.batch, gates // 4)
+    stack = Stack(torch.lstm, flat, len(weights) // directions, directions, reverse, dropout)
+    results = run_layers(stack, rows, (h0, c0))
     if results[0].requires_grad and not tracing:
-        tensors = {f"weights[{i}][{j}]": w for i, g in enumerate(weights) for j, w in enumerate(g)}
+        tensors = {f"weights[{i}]": weight for i, weight in enumerate(flat)}
         check_storages_in_backward(results, tensors | {"input": x, "h_0": hx[0], "c_0": hx[1]})
     return results
 
@@ -46,33 +50,42 @@ def _has_tokens(rows: Rows) -> bool:
 
 
 def _is_nn_lstm(
-    rows: Rows, hx: Sequence[Tensor | None], weights: Sequence[Sequence[Any]], directions: int
+    rows: Rows,
+    hx: Sequence[Tensor | None],
+    weights: Sequence[Sequence[Any]],
+    flat: list[Any],
+    directions: int,
 ) -> bool:
-    x, count = rows.x, len(weights[0])
-    padded = rows.offsets is None and rows.batch_sizes is None
-    if x.dim() != 2 + padded or weights[0][1].dim() != 2:
+    x, first = rows.x, weights[0][1].shape
+    shape, dtype, device = x.shape, x.dtype, x.device
+    if len(shape) != 2 + (rows.offsets is None and rows.batch_sizes is None) or len(first) != 2:
         return False
-    gates, units = weights[0][1].shape
-    hidden = gates // 4 if count % 2 else units
-    if gates != 4 * hidden or not (0 < units < hidden or (count % 2 == 0 and units > 0)):
+    if (shapes := _shapes(shape[-1], *first, len(weights[0]), len(weights), directions)) is None:
         return False
-    others = [(gates, units), *[(gates,)] * (count // 4 * 2), *[(units, hidden)] * (count % 2)]
-    tensors: list[Any] = []
-    shapes = []
-    for i, group in enumerate(weights):
-        tensors += group
-        shapes += [(gates, x.shape[-1] if i < directions else directions * units), *others]
-    for state, size in zip(hx, (units, hidden), strict=True):
+    tensors = [x, *flat]
+    shapes = [shape, *shapes]
+    for state, size in zip(hx, (first[1], first[0] // 4), strict=True):
         if state is not None:
             tensors.append(state)
             shapes.append((len(weights), rows.batch, size))
-    dtype, device = x.dtype, x.device
-    for tensor, shape in zip(tensors, shapes, strict=True):
-        if tensor is None or tensor.shape != shape or tensor.device != device:
+    for tensor, wanted in zip(tensors, shapes, strict=True):
+        if tensor is None or tensor.shape != wanted or tensor.device != device:
             return False
         if tensor.dtype != dtype and (torch.float64 in (dtype, tensor.dtype) or not autocasts(x)):
             return False
-    return not any_freed([x, *tensors])
+    return not any_freed(tensors)
+
+
+def _shapes(
+    inputs: int, gates: int, units: int, kinds: int, count: int, directions: int
+) -> list[Any] | None:
+    """Of `count` groups of `kinds` weights, if nn.LSTM's weight_hh can be [gates, units]."""
+    hidden, projected = gates // 4, kinds % 2
+    if gates % 4 or not (0 < units < hidden if projected else 0 < units == hidden):
+        return None
+    others = [(gates, units), *[(gates,)] * (kinds // 4 * 2), *[(units, hidden)] * projected]
+    upper = [(gates, directions * units), *others] * (count - directions)
+    return [(gates, inputs), *others] * directions + upper
 
 
 def layer_without_kernels(layer: Layer) -> tuple[Tensor, ...]:

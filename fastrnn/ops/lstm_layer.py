@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from fastrnn import _backend
 from fastrnn._checks import (
@@ -76,8 +75,8 @@ def check_shapes(layer: Layer, projections: Sequence[Tensor] = ()) -> None:
         check_tensor("state_mask", layer.state_mask, (directions, batch, state), dtype, device)
 
     rows: tuple[int | None, ...] = (None,)
-    given = [layer.lengths is not None, layer.offsets is not None, layer.batch_sizes is not None]
-    if sum(given) > 1:
+    given = (layer.lengths is not None) + (layer.offsets is not None)
+    if given + (layer.batch_sizes is not None) > 1:
         raise ValueError("only one of lengths, offsets and batch_sizes may be given")
     if isinstance(batch, int) and batch < 0:
         raise ValueError(f"batch must not be negative, got {batch}")
@@ -121,9 +120,11 @@ def _result_shapes(layer: Layer) -> list[tuple[int, ...]]:
 
 def _allocate(layer: Layer) -> Outputs:
     out, cells, state, _, cache = _result_shapes(layer)
-    empty = layer.x.new_empty
+    empty, float32 = layer.x.new_empty, layer.x.dtype == torch.float32
     hn = empty(*state)
-    return empty(*out), empty(*cells), hn, torch.empty_like(hn), empty(*cache, dtype=torch.float32)
+    # Naming a dtype slows the allocation.
+    kept = empty(*cache) if float32 else empty(*cache, dtype=torch.float32)
+    return empty(*out), empty(*cells), hn, torch.empty_like(hn), kept
 
 
 def _leaves(layer: Sequence[Any]) -> list[Any]:
@@ -167,16 +168,12 @@ def kernel_params(layer: Layer) -> dict[str, Any]:
 
 
 def _run(*args: Any) -> Outputs:
-    layer = Layer(*args)
+    layer = Layer._make(args)
     out, cells, hn, cn, cache = results = _allocate(layer)
     params = kernel_params(layer)
-    params.update(
-        out=out,
-        cells=cells if layer.return_cells else None,
-        hn=hn,
-        cn=cn,
-        cache=cache if layer.cached_tokens else None,
-    )
+    params["out"], params["hn"], params["cn"] = out, hn, cn
+    params["cells"] = cells if layer.return_cells else None
+    params["cache"] = cache if layer.cached_tokens else None
     _forward_kernel.run(layer.x, params)
     return results
 
@@ -302,6 +299,11 @@ _host_forward, _host_backward = _define("lstm_layer_host_planned", capturable=Fa
 def lstm_layer(layer: Layer) -> Outputs:
     """(out, cells, h_n, c_n, cache). Each back end orders the cache's tokens as it likes."""
     host_planned = layer.batch_sizes is not None or layer.steps is None
-    if is_compiling() and not _backend.has_kernels(layer.x.device, layer.x.dtype, True):
-        host_planned, layer = True, layer._replace(cached_tokens=0)
     return (_host_forward if host_planned else _forward)(*layer)
+
+
+def layer_in_graph(layer: Layer) -> Outputs:
+    """The same for a graph. Without kernels the host plans each call, and no cache is filled."""
+    if _backend.has_kernels(layer.x.device, layer.x.dtype, True):
+        return lstm_layer(layer)
+    return _host_forward(*layer._replace(cached_tokens=0))
