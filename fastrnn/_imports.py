@@ -4,6 +4,7 @@ The compiler and the FLOP counter take seconds to load, and most programs never 
 """
 
 import sys
+import warnings
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -16,6 +17,13 @@ Callback = Callable[[ModuleType], None]
 _waiting: dict[str, list[Callback]] = {}
 
 
+def _call(callback: Callback, module: ModuleType) -> None:
+    try:
+        callback(module)
+    except AttributeError as error:  # A later torch must still import.
+        warnings.warn(f"fastrnn cannot extend this version of torch: {error}", stacklevel=1)
+
+
 class _Watcher:
     """A finder that lets the others find the module, and adds a step to its loader."""
 
@@ -23,7 +31,8 @@ class _Watcher:
         if name not in _waiting:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        spec: Any = next(filter(None, (finder.find_spec(name, *where) for finder in later)), None)
+        found = (finder.find_spec(name, *where) for finder in later if hasattr(finder, "find_spec"))
+        spec: Any = next(filter(None, found), None)
         if spec is None:
             return None
         execute = spec.loader.exec_module
@@ -31,7 +40,7 @@ class _Watcher:
         def execute_and_call(module: ModuleType) -> None:
             execute(module)
             for callback in _waiting.pop(module.__name__, ()):
-                callback(module)
+                _call(callback, module)
 
         spec.loader.exec_module = execute_and_call
         return spec
@@ -45,7 +54,7 @@ def when_imported(name: str) -> Callable[[Callback], None]:
 
     def register(callback: Callback) -> None:
         if name in sys.modules:
-            callback(sys.modules[name])
+            _call(callback, sys.modules[name])
         else:
             _waiting.setdefault(name, []).append(callback)
 

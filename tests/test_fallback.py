@@ -45,7 +45,7 @@ def arguments(module, form, lengths=(3, 0, 4, 1, 3)):
     if form != "dense":
         x[torch.arange(len(x))[:, None] >= lengths] = torch.nan
     if form == "packed":
-        return pack_padded_sequence(x, lengths, enforce_sorted=False), None, tuple(state)
+        return [*pack_padded_sequence(x, lengths, enforce_sorted=False)], None, tuple(state)
     if form == "ragged":
         return Ragged.from_padded(x.transpose(0, 1), lengths), None, tuple(state)
     x = x.transpose(0, int(module.batch_first))
@@ -53,8 +53,8 @@ def arguments(module, form, lengths=(3, 0, 4, 1, 3)):
 
 
 def run(module, x, lengths, state):
-    if isinstance(x, PackedSequence):
-        x = PackedSequence(x.data, x.batch_sizes.cpu(), *x[2:])
+    if isinstance(x, list):  # A PackedSequence refuses the batch sizes that `placed` moves.
+        x = PackedSequence(x[0], x[1].cpu(), *x[2:])
     out, final = module(x, state, lengths=lengths)
     return tensors_in(out)[0], final
 
@@ -64,7 +64,7 @@ def outcome(module, args, function=None):
     weight = module.weight_ih_l0
     args = (*placed(args, weight.dtype, weight.device), list(module.parameters()))
     return results_and_gradients(
-        lambda *args: run(function or module, *args[:3]), args, weight.dtype
+        lambda *args: run(module if function is None else function, *args[:3]), args, weight.dtype
     )
 
 

@@ -58,9 +58,10 @@ def lstm_nodes(file):
     return [node for node in model.graph.node if node.op_type == "LSTM"]
 
 
-@both_exporters
-def test_a_converted_model_exports(dynamo):
-    model = fastrnn.convert(Model(nn.LSTM(3, 5, 2, dropout=0.5), lambda lstm, x: lstm(x))).eval()
+@pytest.mark.parametrize(("dynamo", "proj_size"), [(True, 0), (False, 0), (False, 2)])
+def test_a_converted_model_exports(dynamo, proj_size):
+    lstm = nn.LSTM(3, 5, 2, dropout=0.5, proj_size=proj_size)
+    model = fastrnn.convert(Model(lstm, lambda lstm, x: lstm(x))).eval()
     file = export(model, (torch.randn(4, 2, 3),), [[0, 1]], dynamo)
     assert len(lstm_nodes(file)) == 2
     for steps, batch in ((7, 3), (1, 1)):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from importlib import import_module
 
 import pytest
 import torch
@@ -14,9 +15,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fastrnn
 from fastrnn import LSTM, Ragged
+from fastrnn._imports import when_imported
 from fastrnn._verify import placed, results_and_gradients, tensors_in
 from tests.cases import first_of_each_op
 from tests.conftest import DEVICE
+from tests.test_op_recipe import assert_agree
 
 CORE = first_of_each_op(lambda case: case.core)
 each_op = pytest.mark.parametrize("case", CORE.values(), ids=CORE)
@@ -72,8 +75,8 @@ def test_a_trace_with_lengths_serves_its_own_shape(options):
 
 @pytest.mark.filterwarnings("ignore")
 @each_op
-def test_every_op_passes_the_tracers_check(case):
-    args = placed(case.args(), torch.float32, DEVICE)
+def test_every_op_passes_the_tracers_check(kernel_backend, case):
+    args = placed(case.args(), torch.float32, kernel_backend.device)
     leaves, structure = torch.utils._pytree.tree_flatten(args)
     tensors = tuple(tensors_in(leaves))
 
@@ -82,7 +85,7 @@ def test_every_op_passes_the_tracers_check(case):
         rebuilt = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         return tuple(tensors_in(case.function(*structure.unflatten(rebuilt))))
 
-    assert_close(trace(function, tensors)(*tensors), function(*tensors))
+    assert_agree(trace(function, tensors)(*tensors), function(*tensors))
 
 
 def test_fx_records_one_call_of_the_module():
@@ -117,6 +120,10 @@ def test_the_lstms_flops_are_those_of_its_real_tokens():
     assert flops(lambda: module(pack_padded_sequence(x, lengths))) == (8960, 3 * 8960)
     assert flops(lambda: module(x, lengths=lengths)) == (8960, 3 * 8960)
     assert flops(lambda: module(x.detach(), lengths=lengths))[1] == 3 * 8960 - 2 * 10 * 6 * 32
+
+
+def test_nn_lstm_counts_no_flops_on_onednn():
+    assert flops(lambda: nn.LSTM(6, 8)(torch.randn(5, 3, 6))) == (0, 0)
 
 
 def test_the_other_ops_flops_are_those_of_their_references():
@@ -171,9 +178,32 @@ def test_a_checkpoint_recomputes_on_the_backend_of_its_forward_pass(case, names)
             return checkpoint(lambda: case.function(*args), use_reentrant=False)
 
     args = placed(case.args(), torch.float32, DEVICE)
-    expected = results_and_gradients(case.function, args, torch.float32)
+    with fastrnn.backend(names[0]):
+        expected = results_and_gradients(case.function, args, torch.float32)
     with fastrnn.backend(names[1]):
         assert_close(results_and_gradients(checkpointed, args, torch.float32), expected)
+
+
+@pytest.mark.compile
+def test_a_program_exported_on_the_reference_holds_no_op_of_ours():
+    model, args = Encoder(), batch(3, [3, 2])
+    with fastrnn.backend("reference"):
+        program = torch.export.export(model, args)
+    assert not [node for node in program.graph.nodes if str(node.target).startswith("fastrnn")]
+    assert_close(program.module()(*args), model(*args))
+
+
+def test_a_callback_waits_for_its_module_and_cannot_stop_the_import(tmp_path, monkeypatch):
+    (tmp_path / "arrives_later.py").write_text("value = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    seen = []
+    when_imported("arrives_later")(lambda module: module.missing)
+    when_imported("arrives_later")(lambda module: seen.append(module.value))
+    assert not seen
+    with pytest.warns(UserWarning, match="cannot extend this version of torch.*missing"):
+        import_module("arrives_later")
+    when_imported("arrives_later")(lambda module: seen.append(module.value + 1))
+    assert seen == [1, 2]
 
 
 def test_a_forked_child_finishes_after_its_parent_used_threads():

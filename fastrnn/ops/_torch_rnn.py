@@ -59,10 +59,10 @@ def _call(
             stack = stack._replace(weights=cast[len(states) :])
             return _call(stack, x, sizes, cast[: len(states)], time_axis)
     # cuDNN keeps what its backward pass needs only when it is told that this is training.
-    training = dropout > 0 or (
-        torch.is_grad_enabled()
-        and not torch.jit.is_tracing()  # A trace must not depend on the grad mode.
-        and any(tensor.requires_grad for tensor in (*weights, x, *states))
+    training = (
+        dropout > 0
+        or torch.jit.is_tracing()  # A trace serves any grad mode.
+        or (torch.is_grad_enabled() and any(t.requires_grad for t in (*weights, x, *states)))
     )
     biased = len(weights) >= 4 * layers * directions
     settings = (weights, biased, layers, dropout, training, directions == 2)

@@ -137,15 +137,16 @@ def _torch_can_run(
     input: Sequences, x: Tensor, weights: Sequence[Sequence[Any]], lengths: Any, reverse: bool
 ) -> bool:
     """Whether torch's op should take these rows, in a call whose options nn.LSTM has."""
+    tracing, projected = _is_tracing(), len(weights[0]) % 2 == 1
     if wants_reference() or weights[0][0] is None:
         return False
     if lengths is None and not reverse and not isinstance(input, Ragged):
-        return True
-    # The rows must be gathered, by indices that a trace would keep and a fake tensor lacks. Our
-    # kernels read them in place, also with a projection.
-    if _is_tracing() or x.is_meta or type(x) not in (Tensor, torch.nn.Parameter):
+        return not (tracing and projected and _backend.exporting_to_onnx())  # It has no ONNX form.
+    # The rows must be gathered, by indices that a trace would keep and a fake tensor lacks.
+    if tracing or x.is_meta or type(x) not in (Tensor, torch.nn.Parameter):
         return False
-    return len(weights[0]) % 2 == 0 or _backend.prefers_torch(x, projected=False)
+    # Our kernels read such rows in place, so a projection alone is no reason to leave them.
+    return not projected or _backend.prefers_torch(x, projected=False)
 
 
 def _check_rows(rows: Rows) -> None:
@@ -168,7 +169,9 @@ def _check_options(
             f"weights must have {directions} entries for each layer, got {len(weights)} in all"
         )
     for group in weights:
-        if isinstance(group, Tensor) or not 2 <= len(group) == len(weights[0]) <= 5:
+        if (type(group) is not list and isinstance(group, Tensor)) or not 2 <= len(group) == len(
+            weights[0]
+        ) <= 5:
             raise ValueError(
                 "weights must be equal lists of 2 to 5 tensors, as nn.LSTM.all_weights"
             )
@@ -330,9 +333,8 @@ def _first_state(
     """h_0 and c_0 of all layers, with a batch axis in the order of `rows`, or two Nones."""
     if hx is None:
         return None, None
-    if isinstance(hx, Tensor) or len(hx) != 2:
+    if not isinstance(hx, (tuple, list)) or len(hx) != 2:
         raise TypeError("hx must be a pair of tensors, (h_0, c_0)")
-    device = rows.x.device
     for name, state in (("h_0", hx[0]), ("c_0", hx[1])):
         if type(state) is not Tensor or not state.is_floating_point():
             check_floating(name, state)
@@ -340,11 +342,11 @@ def _first_state(
         if unbatched or len(shape) != 3 or shape[0] != count or shape[1] != rows.batch:
             wanted = (count, None) if unbatched else (count, rows.batch, None)
             check_tensor(name, state, wanted, state.dtype, state.device)
-        if state.device != device:
-            check_tensor(name, state, shape, state.dtype, device)
     if unbatched:
         return hx[0].unsqueeze(1), hx[1].unsqueeze(1)
     if isinstance(input, PackedSequence):
+        for name, state in (("h_0", hx[0]), ("c_0", hx[1])):
+            check_tensor(name, state, state.shape, state.dtype, rows.x.device)
         return _reorder(hx, input, "sorted_indices")
     return hx[0], hx[1]
 

@@ -60,7 +60,8 @@ def _is_nn_lstm(
     shape, dtype, device = x.shape, x.dtype, x.device
     if len(shape) != 2 + (rows.offsets is None and rows.batch_sizes is None) or len(first) != 2:
         return False
-    if (shapes := _shapes(shape[-1], *first, len(weights[0]), len(weights), directions)) is None:
+    shapes = _shapes(shape[-1], first[0], first[1], len(weights[0]), len(weights), directions)
+    if shapes is None:
         return False
     tensors = [x, *flat]
     shapes = [shape, *shapes]

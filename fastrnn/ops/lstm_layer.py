@@ -42,8 +42,9 @@ _backward_kernel = _backend.Kernel("lstm", "backward")
 
 def check_shapes(layer: Layer, projections: Sequence[Tensor] = ()) -> None:
     x, weights, directions, batch = layer.x, layer.weights, layer.directions, layer.batch
-    check_floating("input", x)
     dtype, device = x.dtype, x.device
+    if not dtype.is_floating_point:
+        check_floating("input", x)
     if directions not in (1, 2) or len(weights) not in (2 * directions, 4 * directions):
         raise ValueError(f"got {len(weights)} weights for {directions} directions")
     if weights[0].dtype != dtype or weights[0].device != device:
@@ -64,7 +65,7 @@ def check_shapes(layer: Layer, projections: Sequence[Tensor] = ()) -> None:
     names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
     shapes = ((gates, width), (gates, state), (gates,), (gates,))
     count = len(weights) // directions
-    for i, weight in enumerate(weights):
+    for i, weight in enumerate(weights[1:], 1):  # The first gave the sizes.
         if weight.shape != shapes[i % count] or weight.dtype != dtype or weight.device != device:
             check_tensor(names[i % count], weight, shapes[i % count], dtype, device)
     if layer.h0 is not None or layer.c0 is not None:
@@ -91,7 +92,8 @@ def check_shapes(layer: Layer, projections: Sequence[Tensor] = ()) -> None:
         rows = (batch, layer.steps) if layer.batch_first else (layer.steps, batch)
         if layer.lengths is not None:
             check_tensor("lengths", layer.lengths, (batch,), torch.int64, device)
-    check_tensor("input", x, (*rows, width or directions * gates), dtype, device)
+    if x.shape != (wanted := (*rows, width or directions * gates)):
+        check_tensor("input", x, wanted, dtype, device)
     if layer.resets is not None:
         check_tensor("resets", layer.resets, x.shape[:-1], torch.bool, device)
 
@@ -135,7 +137,8 @@ def kernel_params(layer: Layer) -> dict[str, Any]:
     """The layer with contiguous tensors, and the sizes that native code cannot read off them."""
     x, weights, offsets = layer.x, layer.weights, layer.offsets
     batch, steps = layer.batch, layer.steps
-    rows = x.shape[0] * (x.shape[1] if x.dim() == 3 else 1)
+    shape, (gates, input_size) = x.shape, weights[0].shape
+    rows = shape[0] * (shape[1] if len(shape) == 3 else 1)
     if offsets is not None:
         if batch == 0 and host_can_read(offsets):
             check_values(layer)  # No GPU kernel will read the offsets.
@@ -159,8 +162,8 @@ def kernel_params(layer: Layer) -> dict[str, Any]:
         "rows": rows,
         "batch_stride": batch_stride,
         "time_stride": time_stride,
-        "input_size": weights[0].shape[1],
-        "hidden_size": weights[1].shape[1],
+        "input_size": input_size,
+        "hidden_size": gates // 4,
         "directions": layer.directions,
         "reverse": layer.reverse,
         "cached_tokens": layer.cached_tokens,
@@ -282,7 +285,7 @@ def _define(name: str, capturable: bool) -> tuple[Op, Op]:
         fallback=_fallback,
         fake=lambda *args: _allocate(Layer(*args)),
         reference=lambda *args: (*reference.lstm_layer(Layer(*args)), None),
-        check_shapes=lambda *args: check_shapes(Layer(*args)),
+        check_shapes=lambda *args: check_shapes(Layer._make(args)),
         check_values=lambda *args: check_values(Layer(*args)),
         gradient=Gradient(_FIRST_WEIGHT + 1, 4, _save, partial(_gradients, backward)),
         needs_cuda_build=True,
