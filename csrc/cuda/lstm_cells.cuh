@@ -364,7 +364,6 @@ class BackwardCells : Cells<-1> {
 
   // Registers hold only this step's inputs, too late to hide DRAM. The next step's go to L2.
   FASTRNN_DEVICE void prefetch(const Pass& p) const {
-#ifndef NO_PREFETCH
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Visit next = cursor_.next[i];
@@ -374,7 +373,6 @@ class BackwardCells : Cells<-1> {
       prefetch_if(next.real() && p.each_h, advanced(p.each_h, at, p.dtype));
       if (p.each_c) prefetch_if(next.real(), advanced(p.each_c, at, p.dtype));
     }
-#endif
   }
 
   // Rare, so it waits for its loads and takes no registers for a prefetch.

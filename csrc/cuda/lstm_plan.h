@@ -61,7 +61,8 @@ constexpr double kLaunch = 5000;           // Between two dependent kernels, wit
 constexpr double kCells = 300;             // The chain of dependent arithmetic in one step.
 constexpr double kPanel = 3.3;             // An SM's time for two `mma`.
 constexpr double kSharedByte = 1.0 / 128;  // Into registers.
-constexpr double kGlobalByte = 1.0 / 32;   // Into one SM, from L2 or from a peer.
+constexpr double kGlobalByte = 1.0 / 32;   // Into one SM, from L2.
+constexpr double kPeerByte = 1.0 / 12;     // From the others of a cluster, when all send.
 
 // An SM's time for one warp's cells: a quarter of their instructions.
 constexpr double octet(bool backward) { return backward ? 100 : 60; }
@@ -104,9 +105,10 @@ inline double team_cycles(const Problem& problem, const DeviceLimits& limits, Te
   const double product = std::max(team.tiles * panels * products(problem.planes) * cycles::kPanel,
                                   spilled * bytes * cycles::kSharedByte);
   const int64_t received = team.blocks > 1 ? team.inbox_bytes(problem.backward) : 0;
-  const double step = cycles::kCells + cycles::exchange(team.variant) +
-                      received * cycles::kGlobalByte +
-                      neighbours * (product + team.warps * cycles::octet(problem.backward));
+  const double step =
+      cycles::kCells + cycles::exchange(team.variant) +
+      received * (team.variant == Variant::kCluster ? cycles::kPeerByte : cycles::kGlobalByte) +
+      neighbours * (product + team.warps * cycles::octet(problem.backward));
   const double loading = neighbours * panels * bytes * cycles::kGlobalByte;
   return cycles::kLaunch +
          ceil_div(problem.jobs(team), resident) * (loading + problem.steps * step);
