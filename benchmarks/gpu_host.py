@@ -166,7 +166,9 @@ def _training(function: Callable[..., Any], args: Any, parameters: Any = ()) -> 
 
     def job() -> object:
         outputs = [y for y in tensors_in(function(*args)) if y.requires_grad][:1]
-        upstream[:] = upstream or map(torch.ones_like, outputs)
+        if not upstream:
+            with _disable_current_modes():  # Not the job's own work, and so not counted.
+                upstream[:] = map(torch.ones_like, outputs)
         return outputs and torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
 
     return job

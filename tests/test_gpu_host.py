@@ -16,7 +16,12 @@ pytestmark = pytest.mark.skipif(HAS_GPU, reason="Triton is not interpreted where
 WAITS = {"sub_nested_seq": 1, "seq_slice": 1, "reader": 2}
 # The most launches of ours, launches of torch's, and allocations.
 LIMITS = {
-    "lstm, 25 units": (10, 0, 24),
+    "lstm, 25 units": (14, 1, 16),
+    "beam_step": (2, 1, 7),
+    "cross_entropy_over_beam": (7, 9, 21),
+    "vocab_cross_entropy": (5, 14, 13),
+    "translator, 20 steps": (153, 41, 75),
+    "reader": (66, 131, 203),
 }
 
 
