@@ -12,8 +12,8 @@ from tests.translators import random_model
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="Triton is not interpreted where there is a GPU")
 
-# The selection ops wait for their output's size, and the reader for its scores.
-WAITS = {"sub_nested_seq": 1, "seq_slice": 1, "reader": 2}
+# The selection ops wait for their output's size, and the reader also for its scores.
+WAITS = {"sub_nested_seq": 1, "seq_slice": 1, "reader": 3}
 # The most launches of ours, launches of torch's, and allocations.
 LIMITS = {
     "lstm, 25 units": (14, 1, 16),
@@ -21,7 +21,7 @@ LIMITS = {
     "cross_entropy_over_beam": (7, 9, 21),
     "vocab_cross_entropy": (5, 14, 13),
     "translator, 20 steps": (153, 41, 75),
-    "reader": (66, 131, 203),
+    "reader": (72, 134, 215),
 }
 
 

@@ -74,7 +74,7 @@ class Network(nn.Module):
         ends = starts.advance(fetch(end_scores), offsets, width, search.prune)
         return [
             Step(sentence_scores, sentences),
-            Step(word_scores, starts, words),
+            Step(word_scores, starts, layout.sentences),
             Step(end_scores, ends),
         ]
 

@@ -16,6 +16,7 @@ from fastrnn._private import mark_private
 from fastrnn.models.gnr.indices import Integers, lengths_of, longest, upload
 from fastrnn.ops.cross_entropy_over_beam import Beam, cross_entropy_over_beam
 from fastrnn.ops.kmax_seq_score import kmax_seq_score
+from fastrnn.ops.selection import sub_nested_seq
 from fastrnn.ragged import Ragged
 
 Scores = NDArray[np.floating[Any]]
@@ -84,7 +85,8 @@ class Choice(NamedTuple):
 class Step(NamedTuple):
     scores: Tensor  # On the device, with their gradient.
     choice: Choice
-    offered: Integers | None = None  # The scores that make up the choice's rows, if not all do.
+    # If the scores are those of every row that the step before could keep, the offsets of those.
+    offered: Integers | None = None
 
     def paths(self) -> Paths:
         choice = self.choice
@@ -103,10 +105,13 @@ def beam_loss(steps: list[Step], gold: Tensor) -> Tensor:
     by_step = mark_private(gold.T.clone(memory_format=torch.contiguous_format))
     arrays = []
     for _, choice, offered in steps:
-        arrays += [choice.offsets, choice.candidates(), *([] if offered is None else [offered])]
-    sent, beams = iter(upload(arrays, device)), []
-    for (scores, _, offered), right in zip(steps, indices_on("gold", by_step, device), strict=True):
-        offsets, candidates = next(sent), next(sent)
-        rows = Ragged(scores if offered is None else scores.index_select(0, next(sent)), offsets)
-        beams.append(Beam(rows, candidates.view(len(rows), -1), right))
+        arrays += [choice.offsets if offered is None else offered, choice.candidates()]
+    sent, beams = iter(upload(arrays, device)), list[Beam]()
+    for step, right in zip(steps, indices_on("gold", by_step, device), strict=True):
+        rows = Ragged(step.scores, next(sent))
+        if step.offered is not None:
+            rows = sub_nested_seq(
+                Ragged(rows, beams[-1].scores.offsets), beams[-1].candidates
+            ).values
+        beams.append(Beam(rows, next(sent).view(len(step.choice.offsets) - 1, -1), right))
     return cross_entropy_over_beam(beams, "none")
