@@ -2,12 +2,13 @@ import json
 import pickle
 import resource
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from fastrnn.models import InputError, checkpoint
+from fastrnn.models import NMT, InputError, checkpoint
 from fastrnn.models.extras import MissingExtra
 from tests.toy_task import Toy
 
@@ -78,6 +79,38 @@ def test_a_damaged_file_is_refused(tmp_path, saved, pattern, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match=message):
         Toy.load(tmp_path)
+
+
+def test_a_changed_letter_is_refused_unless_the_checksum_goes(tmp_path):
+    NMT.load(Path(__file__).parent / "checkpoints/nmt").save(tmp_path)
+    path = tmp_path / "model.json"
+    record = json.loads(path.read_text())
+    path.write_text(json.dumps(record, sort_keys=True, ensure_ascii=False), "utf-8-sig")
+    assert "zwei" in NMT.load(tmp_path).vocab.src
+    path.write_text(json.dumps(record).replace('"zwei"', '"zwai"'))
+    with pytest.raises(InputError, match=r"model\.json is damaged.*checksum"):
+        NMT.load(tmp_path)
+    del record["checksum"]
+    path.write_text(json.dumps(record).replace('"zwei"', '"zwai"'))
+    assert "zwai" in NMT.load(tmp_path).vocab.src
+
+
+@pytest.mark.parametrize("moment", ["read_json", "read_bytes"])
+def test_loading_while_another_process_saves(tmp_path, saved, monkeypatch, moment):
+    """The save falls between reading the record and reading the tensors that it names."""
+    newer, owner = Toy(0.5), checkpoint if moment == "read_json" else Path
+    read = getattr(owner, moment)
+
+    def overtaken(path):
+        monkeypatch.undo()
+        content = read(path) if moment == "read_json" else None
+        newer.save(tmp_path)
+        return content or read(path)
+
+    monkeypatch.setattr(owner, moment, overtaken)
+    loaded = Toy.load(tmp_path)
+    assert loaded.describe() == newer.describe()
+    assert_close(loaded.state_dict(), newer.state_dict(), rtol=0, atol=0)
 
 
 def test_tensors_of_another_shape_are_refused(tmp_path):

@@ -57,6 +57,26 @@ def test_a_file_past_the_limit_is_refused(tmp_path, read, limit):
         list(read(tmp_path / "sparse"))
 
 
+@pytest.mark.parametrize("block", [1, 7, 2**16])
+def test_an_unreadable_line_shifts_no_other(monkeypatch, block):
+    monkeypatch.setattr(files, "_BLOCK_BYTES", block)
+    content = b"a\n\xe9\n" + b"x" * 50 + b"\nb\n" + b"y" * 50
+    lines = [line for some in line_blocks(io.BytesIO(content), "f", 9) for line in some]
+    assert [str(line)[:15] for line in lines] == [
+        "a",
+        "f, line 2: byte",
+        "f, line 3: long",
+        "b",
+        "f, line 5: long",
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_a_wide_encoding_is_refused_whole(encoding):
+    with pytest.raises(InputError, match="is not UTF-8"):
+        list(line_blocks(io.BytesIO("zwölf\nelf\n".encode(encoding)), "f"))
+
+
 def test_lines_come_as_they_arrive():
     class Trickle(io.BytesIO):
         def read1(self, size):
@@ -71,8 +91,9 @@ def test_lines_come_as_they_arrive():
         (b'{"a":\n\n"\xe9"}', "line 3: byte 0xe9"),
         (b'{"a": 1,\n]', "line 2"),
         (b"[" * 10**5, "JSON"),
+        (b"{}\n{}\n", "must end in .jsonl"),
     ],
-    ids=["latin-1", "syntax", "deep"],
+    ids=["latin-1", "syntax", "deep", "lines"],
 )
 def test_bad_json_is_placed(tmp_path, content, message):
     (tmp_path / "a.json").write_bytes(content)

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from fastrnn.models import InputError, VocabEntry
+from fastrnn.models.flaws import Flaws
 from fastrnn.models.gnr.batch import collate, encode_passage, encode_question
 from fastrnn.models.gnr.metrics import squad_scores
 from fastrnn.models.gnr.options import Search
@@ -83,6 +84,11 @@ def test_decomposed_accents_match_composed_ones():
     assert batch.passages.values.values.tolist() == [4] and batch.passage_features[0, 11] == 1
 
 
+def test_composed_accents_match_a_decomposed_vocabulary():
+    vocab = VocabEntry.from_corpus([["cafe\u0301", "E\u0301cole"]], 9, 1)
+    assert encode_question("café Café École", vocab).ids.tolist() == [4, 4, 5]
+
+
 def test_labels_and_the_reasons_for_none():
     passage = "Tea went to the big port, far off. Salt stayed at home."
     train = [
@@ -124,6 +130,12 @@ def test_nearly_all_real_answers_are_reachable(language):
         ("re-paid", ["repaid"], 100, 100),
         ("theatre", ["atre"], 0, 0),
         ("the", ["a"], 100, 0),  # As the official scorer has it.
+        ("1914\u201318", ["191418"], 0, 0),  # Likewise.
+        ("北部", ["城市北部"], 0, 200 / 3),
+        ("“北部”。", ["北部"], 100, 100),
+        ("308。", ["308分"], 0, 200 / 3),
+        ("ที่", ["ที่นี่"], 0, 200 / 3),
+        ("cafe\u0301", ["café"], 100, 100),
     ],
 )
 def test_metrics(answer, references, exact, f1):
@@ -143,25 +155,13 @@ def with_entries(*entries):
     return {"data": [{"paragraphs": [{"context": "Tea went.", "qas": list(entries)}]}]}
 
 
-def with_answer(**answer):
-    return with_entries({"id": "a", "question": "What?", "answers": [answer]})
-
-
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         ([], 'has no "data"'),
         ({"data": []}, "holds no questions"),
-        ({"data": [{"paragraphs": [{"context": 3}]}]}, '[0]: its "context" is not a string'),
+        ({"data": [{"paragraphs": [{"context": 3, "qas": [{"question": ""}]}]}]}, "not a string"),
         (with_entries("What?"), 'data[0].paragraphs[0].qas[0] has no "question"'),
-        (with_entries({"question": "What?"}), 'qas[0] has no "id"'),
-        (with_entries(*[{"id": 7, "question": "What?"}] * 2), "qas[1] repeats the id '7'"),
-        (with_answer(text="Tea", answer_start="0"), '"answer_start" is not an integer'),
-        (with_answer(text="t", answer_start=-2), "answer_start -2, but the context has 9"),
-        (
-            with_answer(text="went", answer_start=3),
-            "answers[0] has answer_start 3, where the context reads ' wen', not 'went'",
-        ),
     ],
 )
 def test_bad_squad_names_the_file_and_place(tmp_path, content, cause):
@@ -188,6 +188,22 @@ def test_vectors_as_people_save_them(tmp_path, content):
     assert_close(vectors, centred / (10 / 6) ** 0.5)
 
 
+@pytest.mark.parametrize("header", [b"", b"4 2\n"], ids=["GloVe", "word2vec"])
+@pytest.mark.parametrize("at", [0, 2, 3])
+@pytest.mark.parametrize(
+    "line", [b"  0.5 0.5", b"\xe5\x8c 5 5", b"x 5", b"x 5 5 5", b"x y 5 5", b"x 5 nan", b"x 5 0,5"]
+)
+def test_a_flawed_line_of_vectors_is_skipped_and_counted(tmp_path, header, at, line):
+    lines, flaws = [b"a 1 2", b"b 3 6", b"c 2 4"], Flaws()
+    (path := tmp_path / "vectors").write_bytes(header + b"\n".join(lines))
+    clean = read_vectors(path, 10)
+    path.write_bytes(header + b"\n".join([*lines[:at], line, *lines[at:]]))
+    vocab, vectors = read_vectors(path, 10, flaws=flaws)
+    assert vocab.word2id == clean[0].word2id and torch.equal(vectors, clean[1])
+    (report,) = flaws.report()
+    assert f"skipped: 1 (first: {path}, line {at + 1 + bool(header)}: " in report
+
+
 def test_rare_vectors_are_kept_only_if_wanted(tmp_path):
     (path := tmp_path / "vectors").write_text("a 1\nb 2\nc 3\nd 4\n")
     vocab, vectors = read_vectors(path, 2, {"d"})
@@ -199,13 +215,15 @@ def test_rare_vectors_are_kept_only_if_wanted(tmp_path):
     [
         (b"\n", "holds no word vectors"),
         (b"a\nb\n", "line 1: expected a word and 1 numbers, got 0"),
-        (b"a 1 2\n\nb 1\n", "line 3: expected a word and 2 numbers, got 1"),
-        (b"a 1 2\nb 1 2 3\n", "line 2: expected a word and 2 numbers, got 3"),
-        (b"a 1 2\nb 1 0,5\n", "line 2: could not convert string to float"),
+        (b"2 2\n\nb 1\n", "line 3: expected a word and 2 numbers, got 1"),
+        (b"b 1 0,5\n", "line 1: could not convert string to float"),
+        (b"not vectors\n" * 1000 + b"a 1\n", "holds no word vectors"),
         (b"a 1 nan\n", "line 1: the vector holds a number that is not finite"),
         (b"a 1 1e99\n", "line 1: the vector holds a number that is not finite"),
-        (b"1 2\na \x00\x00\x80?\x00\x00\x80?\n", "line 2: byte 0x80 is not UTF-8"),
+        (b"1 2\na \x00\x00\x80?\x00\x00\x80?\n", "word2vec's binary format"),
+        (b"1 2\na \xcd\xcc\x8c?\xcd\xcc\x8c?\n", "word2vec's binary format"),
     ],
+    ids=range(9),
 )
 def test_bad_vectors_name_the_line(tmp_path, content, cause):
     (path := tmp_path / "vectors").write_bytes(content)

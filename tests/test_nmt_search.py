@@ -10,7 +10,9 @@ from pytest import approx
 import fastrnn
 from benchmarks import translate
 from benchmarks.course_nmt import CourseNMT
+from fastrnn.models import NMT, Vocab, VocabEntry
 from fastrnn.models.nmt import search, stepping
+from fastrnn.models.tokenizer import Tokenizer
 from tests.golden import assert_golden, golden_cases
 from tests.translators import golden_model, random_model, random_sentences, words
 
@@ -31,7 +33,7 @@ def assert_same(actual, expected):
 def test_golden_search(case):
     model, source = golden_model(case), words(case["source"])
     for run in case["beam_search"]:
-        found = model.translate(source, run["beam_size"], run["max_length"], length_penalty=0.0)
+        found = model.translate(source, run["beam_size"], run["max_length"], 0.0, allow_empty=True)
         for (ours, *_), (theirs, *_) in zip(found, run["hypotheses"], strict=True):
             if run["beam_size"] == 1:
                 assert [ours.tokens] == words([theirs["tokens"]])
@@ -62,13 +64,16 @@ def test_the_benchmark_of_a_checkpoint(tmp_path, capsys):
     assert "absent" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("empty", [False, True])
 @pytest.mark.parametrize("penalty", [0.0, 0.6, 1.0, 2.0, -0.5])
-def test_a_wide_beam_finds_what_exhaustive_search_does(penalty):
+def test_a_wide_beam_finds_what_exhaustive_search_does(penalty, empty):
     model = random_model(target_words=6, seed=3)
     sources = random_sentences([3, 0, 5])
-    every = [list(t) for n in range(5) for t in product(["<unk>", "4", "5"], repeat=n)]
+    every = [list(t) for n in range(not empty, 5) for t in product(["<unk>", "4", "5"], repeat=n)]
     for source, found in zip(
-        sources, model.translate(sources, 4 * 3**4, 5, penalty, n_best=4), strict=True
+        sources,
+        model.translate(sources, 4 * 3**4, 5, penalty, n_best=4, allow_empty=empty),
+        strict=True,
     ):
         ranked = sorted(zip(rescore(model, source, every, True, penalty), every, strict=True))[::-1]
         assert [h.tokens for h in found] == [tokens for _, tokens in ranked[:4]]
@@ -132,6 +137,32 @@ def test_a_replaced_weight_of_the_wrong_shape_is_refused():
     model.target_vocab_projection = torch.nn.Linear(8, 20, bias=False)
     with pytest.raises(ValueError, match=r"weight_vocab must have shape \[9, 8\], got \[20, 8\]"):
         model.translate([["4"]])
+
+
+def test_the_cpu_step_refuses_a_freed_weight():
+    model = random_model().cpu()
+    model.decoder.weight_hh.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage of weight_hh was freed"):
+        model.translate([["4"]])
+
+
+def test_a_translation_is_never_a_bare_space():
+    """The model likes the end token best, then the subword that is a space, then "a"."""
+    words = VocabEntry.from_corpus([["\u2581", "a"]], 2, 1)
+    model = NMT(2, 2, Vocab(words, words, Tokenizer.learn(["a a"], 20)))
+    logits = torch.tensor([0.0, 0, 9, 0, 6, 3])
+
+    class Fixed(stepping.Stepper):
+        def advance(self, parents, tokens):
+            found = super().advance(parents, tokens)
+            return found and found.with_values(logits.expand(len(found.values), -1).contiguous())
+
+    with patch("fastrnn.models.nmt.model.stepper", Fixed):
+        assert model.translate([["a"]], 3, 5, 0, allow_empty=True)[0][0].tokens == []
+        for width in (1, 3):
+            (found,) = model.translate([["a"]], width, 5, 0)
+            assert found[0].tokens == ["a"]
+            assert all(model.vocab.tokenizer.join(h.tokens) for h in found)
 
 
 def test_an_end_token_that_never_wins_gives_flagged_hypotheses_at_the_limit():

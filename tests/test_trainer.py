@@ -141,6 +141,26 @@ def test_an_interrupt_saves_and_resuming_is_exact(tmp_path, number):
     assert state(tmp_path / "parts") == state(tmp_path / "whole")
 
 
+@pytest.mark.parametrize(
+    ("lose", "cause"),
+    [
+        (lambda folder: next(folder.glob("model-*")).unlink(), "names, is missing"),
+        (lambda folder: next(folder.glob("model-*")).write_text("cut"), "truncated or damaged"),
+        (lambda folder: (folder / "model.json").unlink(), "model.json is missing"),
+        (lambda folder: Toy(0.5).save(folder), "holds another model"),
+    ],
+)
+def test_a_run_that_lost_its_best_model_is_no_success(tmp_path, capsys, lose, cause):
+    run(tmp_path, Scripted(9), epochs=1)
+    lose(tmp_path)
+    with pytest.raises(InputError, match=f"its best model is lost: .*{cause}"):
+        run(tmp_path, epochs=1, resume=True)
+    task = Scripted(1)
+    assert run(tmp_path, task, epochs=2, resume=True).best == 1
+    assert_close(Toy.load(tmp_path).state_dict(), task.seen[0], rtol=0, atol=0)
+    assert cause in capsys.readouterr().err
+
+
 def test_twenty_kills_lose_nothing(tmp_path):
     saved = [int(line) for line in python("tests.kill_training", tmp_path, 20).split()]
     assert len(set(saved)) == 20 and saved == sorted(saved)

@@ -15,8 +15,9 @@ import torch
 from fastrnn.check import check
 from fastrnn.cli import gnr, nmt
 from fastrnn.cli.arguments import add_command
+from fastrnn.cli.output import warn
 from fastrnn.models.extras import MissingExtra
-from fastrnn.models.files import InputError
+from fastrnn.models.files import InputError, is_out_of_memory
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -27,22 +28,52 @@ def main(argv: list[str] | None = None) -> int:
     nmt.add_commands(commands)
     gnr.add_commands(commands)
     args = parser.parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # As every file is read, whatever the locale.
+    if sys.stderr is None:  # Closed. `print` would send the warnings to standard output.
+        sys.stderr = io.StringIO()
     try:
+        if args.prints:
+            _prepare_stdout()
         status = args.run(args) or 0
-        sys.stdout.flush()
+        if args.prints:
+            sys.stdout.flush()
         return status
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # As under `head`. Python flushes once more at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As under `head`.
+        _flush_or_drop_stdout()
         return 141
-    except (MemoryError, torch.OutOfMemoryError):
-        print("fastrnn: error: out of memory; try a smaller batch, beam or model", file=sys.stderr)
+    except (InputError, MissingExtra, OSError, MemoryError, RuntimeError) as error:
+        if sys.flags.dev_mode:
+            raise
+        stdout_works = _flush_or_drop_stdout()
+        warn(f"fastrnn: error: {_cause(error, stdout_works)}")
         return 1
-    except (InputError, MissingExtra, OSError) as error:
-        named = isinstance(error, OSError) and error.filename
-        cause = f"{error.filename}: {error.strerror}" if named else error  # type: ignore[union-attr]
-        print(f"fastrnn: error: {cause}", file=sys.stderr)
-        return 1
+
+
+def _prepare_stdout() -> None:
+    if sys.stdout is None or sys.stdout.closed:
+        raise InputError("standard output is closed")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # As every file is read, whatever the locale.
+
+
+def _flush_or_drop_stdout() -> bool:
+    """Whether it could be flushed. If not, Python must not try once more at exit."""
+    try:
+        if sys.stdout is not None and not sys.stdout.closed:
+            sys.stdout.flush()
+    except OSError:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        return False
+    return True
+
+
+def _cause(error: Exception, stdout_works: bool) -> str:
+    if isinstance(error, OSError) and (error.filename or not stdout_works):
+        return f"{error.filename or 'standard output'}: {error.strerror}"
+    if is_out_of_memory(error) or isinstance(error, torch.OutOfMemoryError):
+        return "out of memory; try a smaller batch, beam or model"
+    if isinstance(error, RuntimeError):  # From a device or a fellow process. Advice follows it.
+        return str(error).strip().partition("\n")[0] or type(error).__name__
+    return str(error)

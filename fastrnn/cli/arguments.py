@@ -17,7 +17,7 @@ def add_command(
     commands: Any, name: str, summary: str, run: Callable[[Namespace], int | None] | None = None
 ) -> ArgumentParser:
     parser = commands.add_parser(name, help=summary, description=summary)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, prints=True)  # To standard output, which must then be open.
     return parser
 
 
@@ -36,7 +36,9 @@ def add_options(parser: ArgumentParser, title: str, defaults: Options) -> None:
 
 
 def read_options[SomeOptions: Options](kind: type[SomeOptions], args: Namespace) -> SomeOptions:
-    return kind(**{entry.name: getattr(args, entry.name) for entry in fields(kind)})
+    """An option whose value is None takes the default of `kind`."""
+    values = {entry.name: getattr(args, entry.name) for entry in fields(kind)}
+    return kind(**{name: value for name, value in values.items() if value is not None})
 
 
 def add_device(parser: ArgumentParser) -> None:
@@ -46,6 +48,7 @@ def add_device(parser: ArgumentParser) -> None:
 
 def add_training(parser: ArgumentParser, defaults: Settings) -> None:
     """The options of a `train` command, for `run_of` and `read_options(Settings, args)`."""
+    parser.set_defaults(prints=False)
     parser.add_argument("--out", required=True, metavar="DIR", help="folder for the checkpoint")
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="go on with the run in DIR, if any")

@@ -13,7 +13,7 @@ __lazy_modules__ = [
 ]
 
 import json
-import sys
+import math
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from typing import Any
@@ -30,20 +30,32 @@ from fastrnn.cli.arguments import (
     read_options,
     run_of,
 )
+from fastrnn.cli.output import add_jsonl, print_row, shown, warn
 from fastrnn.models.extras import require
 from fastrnn.models.files import InputError, read_text
+from fastrnn.models.flaws import Flaws
 from fastrnn.models.gnr import example
 from fastrnn.models.gnr.batch import MAX_CHARACTERS
 from fastrnn.models.gnr.metrics import squad_scores
 from fastrnn.models.gnr.model import GNR, Answer
 from fastrnn.models.gnr.options import SETTINGS, TRAINING_SEARCH, Config, Search
-from fastrnn.models.gnr.squad import Question, read_squad
-from fastrnn.models.gnr.task import Reading, answerable, build_model, predict, require_references
+from fastrnn.models.gnr.squad import UNREADABLE, Question, read_squad
+from fastrnn.models.gnr.task import (
+    EMPTY,
+    Reading,
+    answerable,
+    build_model,
+    predict,
+    scorable,
+    suit_script,
+    why_unanswerable,
+)
 from fastrnn.models.options import Settings
 from fastrnn.models.run import choose_device
 from fastrnn.models.trainer import train
 
-_SQUAD = "SQuAD JSON, plain or .gz"
+_SQUAD = "SQuAD JSON or .jsonl, plain or .gz"
+_NOT_FINITE = "the model's scores are not finite"
 _EXPLAINED_PATHS, _BAR_WIDTH, _TEXT_WIDTH = 5, 10, 64
 
 
@@ -58,6 +70,7 @@ def add_commands(parent: Any) -> None:
     add("--vectors", metavar="F", help="GloVe or word2vec text (default: learn the embeddings)")
     add("--language", default="en", metavar="CODE", help="for splitting sentences (default: en)")
     add_options(parser, "model", Config())
+    parser.set_defaults(max_answer_words=None)
     add_options(parser, "search", TRAINING_SEARCH)
     add_training(parser, SETTINGS)
 
@@ -77,6 +90,7 @@ def add_commands(parent: Any) -> None:
         help="print up to N answers: probability, start, end and text, tab-separated; "
         f"with --explain, show N paths a step (default: {_EXPLAINED_PATHS})",
     )
+    add_jsonl(parser)
 
     parser = add_command(commands, "evaluate", "print exact match and F1 on a file", _evaluate)
     _add_model(parser)
@@ -95,53 +109,86 @@ def _train(args: Namespace) -> None:
     config, search = read_options(Config, args), read_options(Search, args)
     settings = read_options(Settings, args)
     with run_of(args) as run:
-        questions = [question for path in args.train for question in read_squad(path)]
-        dev = read_squad(args.dev)
+        flaws, rules = Flaws(), run.text_rules()
+        questions = [q for path in args.train for q in read_squad(path, flaws, ids=False)]
+        dev = read_squad(args.dev, flaws, ids=False)
+        usable = answerable(questions)
+        if args.max_answer_words is None and rules > 1:
+            config = suit_script(config, usable)
         torch.manual_seed(settings.seed)
-        model = build_model(answerable(questions), config, args.vectors, args.language)
-        task = Reading(model, questions, dev, search)
+        model = build_model(usable, config, args.vectors, args.language, flaws, rules)
+        task = Reading(model, questions, dev, search, flaws, rules)
         run.say(
             f"{len(task.examples):,} of {len(questions):,} training questions are usable; "
             f"{len(model.vocab):,} words, which miss {task.unknown_share():.1%} of the passages; "
             f"on {run.device}."
         )
-        for reason, count in (+task.left_out).most_common():
+        for reason, count in task.left_out.most_common():
             run.say(f"  Left out for {reason}: {count:,}")
+        for line in flaws.report():
+            run.say(f"  {line}")
         train(task, settings, run)
 
 
-def _answer(args: Namespace) -> None:
+def _answer(args: Namespace) -> int:
     if args.context_file is not None:  # A character takes up to 4 bytes.
         args.context = read_text(args.context_file, 4 * MAX_CHARACTERS["passage"])
     search, texts = read_options(Search, args), (args.question, args.context)
     if args.input is None and None in texts:
         raise InputError("give --context and --question, or --input")
     if args.input is not None and (
-        texts != (None, None) or args.explain or args.n_best is not None
+        texts != (None, None) or args.explain or args.jsonl or args.n_best is not None
     ):
-        raise InputError("--input goes with none of --context, --question, --explain and --n-best")
+        raise InputError(
+            "--input goes with none of --context, --question, --explain, --n-best and --jsonl"
+        )
+    if args.explain and args.jsonl:
+        raise InputError("--explain does not go with --jsonl")
     if require("regex").search(r"\p{Cs}", f"{args.question}{args.context}"):
         raise InputError("--context and --question must be UTF-8")
     if args.n_best is not None and args.n_best < 1:
         raise InputError(f"--n-best must be at least 1, got {args.n_best}")
     model = GNR.load(args.folder, choose_device(args.device))
     if args.input is not None:
-        print(json.dumps(_predictions(model, read_squad(args.input), search), indent=1))
-    elif args.explain:
+        return _answer_file(model, args.input, search)
+    if args.explain:
         _explain(model, *texts, search, args.n_best or _EXPLAINED_PATHS)
-    elif args.n_best:
-        for found in model.answer(*texts, **asdict(search))[: args.n_best]:
-            print(f"{found.probability:.4f}", found.start, found.end, _shown(found.text), sep="\t")
-    else:
-        print(model.answer(*texts, **asdict(search))[0].text)
+        return 0
+    for found in _finite(model.answer(*texts, **asdict(search)))[: args.n_best or 1]:
+        if args.n_best or args.jsonl:
+            fields = ("probability", "start", "end", "text")
+            print_row({name: getattr(found, name) for name in fields}, args.jsonl)
+        else:
+            print(found.text)
+    return 0
 
 
-def _evaluate(args: Namespace) -> None:
-    search, questions = read_options(Search, args), read_squad(args.input)
-    require_references(questions)
+def _answer_file(model: GNR, path: str, search: Search) -> int:
+    flaws = Flaws()
+    questions = read_squad(path, flaws, answers=False)
+    warn(*flaws.report())
+    answers, failed = _predictions(model, questions, search)
+    print(json.dumps(answers, indent=1))
+    return 1 if failed or flaws.counts[UNREADABLE] else 0
+
+
+def _finite(answers: list[Answer]) -> list[Answer]:
+    if not all(math.isfinite(answer.probability) for answer in answers):
+        raise InputError(_NOT_FINITE)
+    return answers
+
+
+def _evaluate(args: Namespace) -> int:
+    search, flaws = read_options(Search, args), Flaws()
+    every = read_squad(args.input, flaws, ids=False)
+    questions = scorable(every, flaws)
     model = GNR.load(args.folder, choose_device(args.device))
-    scores = squad_scores(questions, _predictions(model, questions, search))
-    print(json.dumps({**scores, "questions": len(questions)}))
+    warn(*flaws.report())
+    answers, failed = _predictions(model, questions, search)
+    left_out = {"unanswerable": len(every) - len(questions), "unreadable": flaws.counts[UNREADABLE]}
+    counts = {"questions": len(questions)} | {name: n for name, n in left_out.items() if n}
+    print(json.dumps(squad_scores(questions, answers) | counts))
+    return 1 if failed else 0
 
 
 def _example(args: Namespace) -> None:
@@ -154,34 +201,46 @@ def _example(args: Namespace) -> None:
         model = GNR.load(run.folder, run.device)
     print(f"{test[0].passage}\n\n{test[0].text}\n")
     _explain(model, test[0].text, test[0].passage, Search(), 3)
-    answers = _predictions(model, test, Search())
+    answers, _ = _predictions(model, test, Search())
     right = sum(answers[question.id] == question.references[0].text for question in test)
     print(f"\n{right} of {len(test)} unseen questions are answered exactly.")
 
 
-def _predictions(model: GNR, questions: list[Question], search: Search) -> dict[str, str]:
-    """A question that is empty, or whose passage is, gets a warning and an empty answer."""
+def _predictions(
+    model: GNR, questions: list[Question], search: Search
+) -> tuple[dict[str, str], bool]:
+    """The answers by id, and whether any failed. A question without one gets a warning and "".
+
+    An empty question or passage is no failure: it has no answer to find.
+    """
     usable = answerable(questions)
     found = dict(
         require("tqdm").tqdm(
             predict(model, usable, search), total=len(usable), leave=False, disable=None
         )
     )
+    finite = {name: best.text for name, best in found.items() if math.isfinite(best.probability)}
+    if found and not finite:
+        raise InputError(_NOT_FINITE)
+    failed = False
     for question in questions:
-        if question.id not in found:
-            print(f"{question.place}: the question or its passage is empty", file=sys.stderr)
-    return {question.id: found.get(question.id, "") for question in questions}
+        if question.id not in finite:
+            cause = why_unanswerable(question) or _NOT_FINITE
+            warn(f"{question.place}: {cause}")
+            failed |= cause != EMPTY
+    return {question.id: finite.get(question.id, "") for question in questions}, failed
 
 
 def _explain(model: GNR, question: str, passage: str, search: Search, most: int) -> None:
     steps = model.explain(question, passage, **asdict(search))
+    _finite(steps.answers)
     for title, kept in zip(("Sentence", "Start word", "Span"), steps, strict=True):
         print(f"{title}: {len(kept)} kept")
         for found in kept[:most]:
             print(_explained(found, passage if kept is steps.starts else None))
         if rest := kept[most:]:
             print(f"  {sum(found.probability for found in rest):6.1%} in {len(rest)} more")
-    print(f"Answer: {_shown(steps.answers[0].text)}")
+    print(f"Answer: {shown(steps.answers[0].text)}")
 
 
 def _explained(found: Answer, passage: str | None) -> str:
@@ -193,9 +252,4 @@ def _explained(found: Answer, passage: str | None) -> str:
         text = f"{text[: _TEXT_WIDTH - 3]}..."
     bar = "#" * sum(found.probability * _BAR_WIDTH > mark + 0.5 for mark in range(_BAR_WIDTH))
     place = f"{found.start}:{found.end}"
-    return f"  {found.probability:6.1%} {bar:{_BAR_WIDTH}} {place:>9}  {_shown(text)}"
-
-
-def _shown(text: str) -> str:
-    """On one line, and without the control characters that would steer a terminal."""
-    return require("regex").sub(r"[\p{Cc}\p{Cs}\p{Zl}\p{Zp}\p{Bidi_Control}]", " ", text)
+    return f"  {found.probability:6.1%} {bar:{_BAR_WIDTH}} {place:>9}  {shown(text)}"

@@ -1,7 +1,6 @@
 """`fastrnn nmt`: the translator's commands."""
 
 __lazy_modules__ = [
-    "fastrnn.beams",
     "fastrnn.models",
     "fastrnn.models.nmt",
     "fastrnn.models.nmt.corpus",
@@ -17,11 +16,9 @@ __lazy_modules__ = [
 
 import sys
 from argparse import ArgumentParser, Namespace
-from collections import Counter
 from contextlib import ExitStack
 from typing import Any
 
-from fastrnn.beams import Hypothesis
 from fastrnn.cli.arguments import (
     add_command,
     add_device,
@@ -32,9 +29,11 @@ from fastrnn.cli.arguments import (
     read_options,
     run_of,
 )
+from fastrnn.cli.output import add_jsonl, print_row, warn
 from fastrnn.models import checkpoint
 from fastrnn.models.extras import require
 from fastrnn.models.files import InputError, line_blocks, open_bytes
+from fastrnn.models.flaws import Flaws
 from fastrnn.models.nmt import example
 from fastrnn.models.nmt.corpus import read_pairs
 from fastrnn.models.nmt.course import import_course_model
@@ -42,7 +41,13 @@ from fastrnn.models.nmt.model import NMT
 from fastrnn.models.nmt.options import ORDERS, SETTINGS, Config, Search
 from fastrnn.models.nmt.picture import check_picture, draw_attention
 from fastrnn.models.nmt.task import Translation
-from fastrnn.models.nmt.text import bleu, tokenize_line, translate_tokens
+from fastrnn.models.nmt.text import (
+    Translated,
+    bleu,
+    choose_tokenize,
+    translate_lines,
+    translate_tokens,
+)
 from fastrnn.models.options import Settings
 from fastrnn.models.run import choose_device, open_run
 from fastrnn.models.trainer import train
@@ -71,6 +76,7 @@ def add_commands(parent: Any) -> None:
         metavar="N",
         help="print up to N rows for each line: its number, a score and a text, tab-separated",
     )
+    add_jsonl(parser)
     parser.add_argument(
         "--attention", metavar="F", help="draw the first sentence's attention: .png, .svg or .pdf"
     )
@@ -81,10 +87,12 @@ def add_commands(parent: Any) -> None:
     parser.add_argument(
         "--tokenize",
         choices=["none", "13a", "intl", "char", "zh"],
-        help="sacreBLEU's tokeniser (default: 13a for a subword model, none for a word model)",
+        help="sacreBLEU's tokeniser (default: zh or char for a script without spaces, or else "
+        "13a for a subword model and none for a word model)",
     )
 
     parser = add_command(commands, "import", "convert the CS224n course's model.bin", _import)
+    parser.set_defaults(prints=False)
     parser.add_argument("file", metavar="F", help="the course's model.bin")
     parser.add_argument(
         "--order",
@@ -114,95 +122,116 @@ def _add_model(parser: ArgumentParser) -> None:
 def _train(args: Namespace) -> None:
     config, settings = read_options(Config, args), read_options(Settings, args)
     with run_of(args) as run:
-        pairs = read_pairs(args.source, args.target)
-        dev = read_pairs(args.dev_source, args.dev_target)
-        task = Translation(pairs, dev, config, settings.seed)
+        flaws = Flaws()
+        pairs = read_pairs(args.source, args.target, flaws)
+        dev = read_pairs(args.dev_source, args.dev_target, flaws)
+        task = Translation(pairs, dev, config, settings.seed, run.text_rules())
         vocab = task.model.vocab
         run.say(
             f"{len(task.lengths):,} training pairs ({task.left_out:,} left out for a side that is "
             f"empty or over {config.max_tokens} tokens); vocabularies of {len(vocab.src):,} and "
             f"{len(vocab.tgt):,}; on {run.device}."
         )
+        if unused := len(dev) - len(task.dev[0].lengths):
+            run.say(f"  Validation pairs left out for the same reasons: {unused:,}")
+        for line in flaws.report():
+            run.say(f"  {line}")
         train(task, settings, run)
 
 
-def _translate(args: Namespace) -> None:
+def _translate(args: Namespace) -> int:
     search = read_options(Search, args)
     if args.n_best is not None and not 1 <= args.n_best <= search.beam_size:
         raise InputError(f"--n-best must be from 1 to --beam-size, {search.beam_size}")
     if args.attention is not None:
         check_picture(args.attention)
     model = NMT.load(args.folder, choose_device(args.device))
-    name, picture, number = args.input or "standard input", args.attention, 0
-    ids: Counter[int] = Counter()
+    name, picture = args.input or "standard input", args.attention
+    report, undrawn = _Report(model, name), None
     with ExitStack() as stack:
+        if args.input is None and (sys.stdin is None or sys.stdin.closed):
+            raise InputError("standard input is closed; give --input")
         stream: Any = (
             sys.stdin.buffer if args.input is None else stack.enter_context(open_bytes(args.input))
         )
-        for lines in line_blocks(stream, name):
-            sentences = [
-                tokenize_line(model, line, name, number + i) for i, line in enumerate(lines, 1)
-            ]
-            ids.update(_source_ids(model, sentences))
-            results = translate_tokens(model, sentences, search, args.n_best or 1)
-            for tokens, hypotheses in zip(sentences, results, strict=True):
-                number += 1
-                best = _best(hypotheses, name, number)
-                if args.n_best is None:
-                    print(model.vocab.tokenizer.join(best))
-                for hypothesis in hypotheses if args.n_best else []:
-                    text = model.vocab.tokenizer.join(hypothesis.tokens)
-                    print(number, f"{hypothesis.score:.4f}", text, sep="\t")
-                if picture and tokens:
-                    _draw(model, tokens, best, picture)
-                    picture = None
+        for block in line_blocks(stream, name):
+            lines = list(enumerate(block, report.lines + 1))
+            for line in translate_lines(model, lines, name, search, args.n_best or 1):
+                report.add(line)
+                _print(model, line, args)
+                if picture and line.source:
+                    undrawn, picture = _draw(model, line, picture), None
             sys.stdout.flush()
-    _report_unknown(ids, name)
-    if picture:
-        raise InputError(f"{name} has no sentence to draw")
+    status = report.close()
+    if picture or undrawn:
+        raise undrawn or InputError(f"{name} has no sentence to draw")
+    return status
 
 
-def _draw(model: NMT, source: list[str], target: list[str], path: str) -> None:
-    if not draw_attention(model, source, target, path):
-        print(
-            f"{path}: the font lacks some characters; draw an .svg, or set font.family in "
-            "matplotlibrc",
-            file=sys.stderr,
-        )
+def _print(model: NMT, line: Translated, args: Namespace) -> None:
+    for hypothesis in line.hypotheses:
+        text = model.vocab.tokenizer.join(hypothesis.tokens)
+        if args.n_best or args.jsonl:
+            print_row({"line": line.number, "score": hypothesis.score, "text": text}, args.jsonl)
+        else:
+            print(text)
 
 
-def _source_ids(model: NMT, sentences: list[list[str]]) -> Counter[int]:
-    return Counter(model.vocab.src[token] for tokens in sentences for token in tokens)
+def _draw(model: NMT, line: Translated, path: str) -> Exception | None:
+    """A failure is returned, so that it does not cost the later lines."""
+    try:
+        if not draw_attention(model, line.source, line.hypotheses[0].tokens, path):
+            warn(
+                f"{path}: the font lacks some characters; draw an .svg, or set font.family in "
+                "matplotlibrc"
+            )
+    except (InputError, OSError) as error:
+        return error
+    return None
 
 
-def _report_unknown(ids: Counter[int], name: str) -> None:
-    if ids[UNK] > _MOST_UNKNOWN * ids.total():
-        print(
-            f"{name}: the model does not know {ids[UNK]:,} of its {ids.total():,} tokens; check "
-            "that the language, case and tokenisation are those of the training text",
-            file=sys.stderr,
-        )
+class _Report:
+    """Warns of each line that failed or was cut, and at the end of what concerns the whole file."""
+
+    def __init__(self, model: NMT, name: str) -> None:
+        self.words, self.name = model.vocab.src, name
+        self.lines = self.failed = self.tokens = self.unknown = 0
+
+    def add(self, line: Translated) -> None:
+        self.lines += 1
+        self.tokens += len(line.source)
+        self.unknown += sum(self.words[token] == UNK for token in line.source)
+        if line.failure:
+            self.failed += 1
+            warn(line.failure)
+        elif not line.hypotheses[0].finished:
+            warn(f"{self.name}, line {line.number}: the translation was cut at --max-length")
+
+    def close(self) -> int:
+        """The exit status."""
+        if self.unknown > _MOST_UNKNOWN * self.tokens:
+            warn(
+                f"{self.name}: the model does not know {self.unknown:,} of its {self.tokens:,} "
+                "tokens; check that the language, case and tokenisation are those of the training "
+                "text"
+            )
+        return 1 if self.failed else 0
 
 
-def _best(hypotheses: list[Hypothesis], name: str, number: int) -> list[str]:
-    if not hypotheses:
-        raise InputError(f"{name}, line {number}: the model's scores are not finite")
-    if not hypotheses[0].finished:
-        print(f"{name}, line {number}: the translation was cut at --max-length", file=sys.stderr)
-    return hypotheses[0].tokens
-
-
-def _evaluate(args: Namespace) -> None:
-    search = read_options(Search, args)
+def _evaluate(args: Namespace) -> int:
+    search, flaws = read_options(Search, args), Flaws()
     require("sacrebleu")  # Before the work, not after it.
     model = NMT.load(args.folder, choose_device(args.device))
-    pairs, tokenizer = read_pairs(args.source, args.target), model.vocab.tokenizer
-    sentences = [tokenize_line(model, pair.source, args.source, pair.line) for pair in pairs]
-    _report_unknown(_source_ids(model, sentences), args.source)
-    results = zip(pairs, translate_tokens(model, sentences, search), strict=True)
-    texts = [tokenizer.join(_best(found, args.source, pair.line)) for pair, found in results]
-    tokenize = args.tokenize or ("13a" if tokenizer.subwords else "none")
-    print(bleu(texts, [pair.target for pair in pairs], tokenize))
+    pairs = read_pairs(args.source, args.target, flaws)
+    warn(*flaws.report())
+    lines = [(pair.line, pair.source) for pair in pairs]
+    report, texts = _Report(model, args.source), []
+    for line in translate_lines(model, lines, args.source, search):
+        report.add(line)
+        texts.append(model.vocab.tokenizer.join(line.hypotheses[0].tokens))
+    references = [pair.target for pair in pairs]
+    print(bleu(texts, references, args.tokenize or choose_tokenize(model.vocab, references)))
+    return report.close()
 
 
 def _import(args: Namespace) -> None:

@@ -1,13 +1,15 @@
 """Checkpoints: a JSON record, `NAME.json`, and the safetensors file that it names.
 
 The tensors' file is named after its checksum and written first. Replacing the record then commits
-both at once, so that a crash or a full disk leaves the previous checkpoint whole.
+both at once, so that a crash or a full disk leaves the previous checkpoint whole. The record holds
+a checksum of its own values.
 
 Only a record of our format, and a tensors' file that matches its name, is ever replaced or removed.
 """
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -21,6 +23,8 @@ from fastrnn.models.output import checksum, is_ours, require_replaceable, write_
 FORMAT = "fastrnn"
 FORMAT_VERSION = 1
 MODEL, TRAINING = "model", "training"
+# Each of these is checked on its own, for a better message.
+_OUTSIDE_CHECKSUM = ("format", "format_version", "tensors", "kind")
 
 
 def write(
@@ -32,7 +36,7 @@ def write(
     )
     tensor_path = Path(folder, _tensor_file(name, content))
     header = {"format": FORMAT, "format_version": FORMAT_VERSION, "tensors": tensor_path.name}
-    text = json.dumps({**header, **record}, indent=1)
+    text = json.dumps({**header, "checksum": _record_checksum(record), **record}, indent=1)
     tensor_path.parent.mkdir(parents=True, exist_ok=True)
     write_file(tensor_path, content, _matches_its_name, series=name)
     write_file(record_path(folder, name), text.encode(), _is_record, series=name)
@@ -51,6 +55,23 @@ def remove(folder: PathLike, name: str) -> None:
 
 
 def read(folder: PathLike, name: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A record and its tensors. While another process saves, they are the old ones or the new."""
+    path = record_path(folder, name)
+    while True:
+        version, record = _version(path), read_record(folder, name)
+        tensor_path = Path(folder, Path(str(record.get("tensors"))).name)
+        with suppress(FileNotFoundError):
+            if tensor_path.is_file():
+                content = tensor_path.read_bytes()
+                break
+        if _version(path) == version:
+            raise InputError(f"{tensor_path}, which {path.name} names, is missing")
+    if tensor_path.name != _tensor_file(name, content):
+        raise InputError(f"{tensor_path} is truncated or damaged: its checksum is not its name's")
+    return record, require("safetensors.torch").load(content)
+
+
+def read_record(folder: PathLike, name: str) -> dict[str, Any]:
     path = record_path(folder, name)
     if not path.is_file():
         if not Path(folder).is_dir():
@@ -66,13 +87,24 @@ def read(folder: PathLike, name: str) -> tuple[dict[str, Any], dict[str, Tensor]
             f"{path} has format version {version}, and this fastrnn reads version "
             f"{FORMAT_VERSION}; upgrade fastrnn"
         )
-    tensor_path = Path(folder, Path(str(record.get("tensors"))).name)
-    if not tensor_path.is_file():
-        raise InputError(f"{tensor_path}, which {path.name} names, is missing")
-    content = tensor_path.read_bytes()
-    if tensor_path.name != _tensor_file(name, content):
-        raise InputError(f"{tensor_path} is truncated or damaged: its checksum is not its name's")
-    return record, require("safetensors.torch").load(content)
+    stated = record.pop("checksum", None)
+    if stated is not None and stated != _record_checksum(record):
+        raise InputError(
+            f"{path} is damaged: it does not match its checksum. If you edited it on purpose, "
+            'remove its "checksum"'
+        )
+    return record
+
+
+def why_not_saved(model: "Saveable", folder: PathLike) -> str | None:
+    """None if `folder` holds whole weights for a model of this description."""
+    try:
+        record, _ = read(folder, MODEL)
+    except InputError as error:
+        there = record_path(folder, MODEL).exists()
+        return str(error) if there else f"{record_path(folder, MODEL)} is missing"
+    same = _json_checksum(record.get("description")) == _json_checksum(model.describe())
+    return None if same else f"{record_path(folder, MODEL)} holds another model"
 
 
 def record_path(folder: PathLike, name: str) -> Path:
@@ -133,6 +165,24 @@ class Saveable(nn.Module):
 
 def _tensor_file(name: str, content: bytes) -> str:
     return f"{name}-{checksum(content)}.safetensors"
+
+
+def _record_checksum(record: Mapping[str, Any]) -> str:
+    return _json_checksum({k: v for k, v in record.items() if k not in _OUTSIDE_CHECKSUM})
+
+
+def _json_checksum(value: Any) -> str:
+    """The same however the JSON is laid out, ordered or escaped, and whether 1.0 is written 1."""
+    plain = json.loads(json.dumps(value), parse_int=float)
+    return checksum(json.dumps(plain, sort_keys=True).encode())
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    """Changes whenever the file is replaced."""
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
 
 
 def _is_record(path: Path) -> bool:

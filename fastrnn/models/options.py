@@ -1,10 +1,27 @@
 """Dataclasses of checked settings. Each field becomes an option of a command."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from fastrnn.models.files import InputError
+
+# The version of the rules by which training reads text. A run keeps those that it began with.
+# Under 1, subwords applied NFKC, a decomposed word was not found by its composed spelling, and an
+# answer had 30 words in any script.
+TEXT_RULES = 2
+
+
+def rules_entry(text_rules: int) -> dict[str, int]:
+    """What a stored record says of its text rules. Those of version 1 say nothing."""
+    return {"text_rules": text_rules} if text_rules > 1 else {}
+
+
+def rules_in(record: Mapping[str, Any]) -> int:
+    if (text_rules := record.get("text_rules", 1)) not in range(1, TEXT_RULES + 1):
+        raise InputError(f"its text rules, {text_rules}, are not known here; upgrade fastrnn")
+    return text_rules
 
 
 def option(default: Any, help: str, low: float = 0, high: float = math.inf) -> Any:

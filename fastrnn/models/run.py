@@ -13,8 +13,11 @@ import torch
 import torch.distributed as dist
 
 from fastrnn.models import checkpoint
-from fastrnn.models.files import InputError, PathLike
+from fastrnn.models.files import InputError, PathLike, blaming
+from fastrnn.models.options import TEXT_RULES, rules_in
 from fastrnn.models.output import require_replaceable
+
+_PLACE = ("RANK", "WORLD_SIZE")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,15 @@ class Run:
         if self.processes > 1:
             dist.broadcast_object_list(box)
         return box[0]
+
+    def text_rules(self) -> int:
+        """Those with which the run began."""
+        rules = TEXT_RULES
+        if self.resumes:
+            record = checkpoint.read_record(self.folder, checkpoint.TRAINING)
+            with blaming(f"cannot resume the run in {self.folder}"):
+                rules = rules_in(record["identity"])
+        return self.agree(rules)
 
     def say(self, message: str) -> None:
         """Print to standard error, in one process."""
@@ -63,16 +75,29 @@ def open_run(
     folder in which someone else's file has the name of one of the run's is refused in any case.
     """
     folder, device = Path(folder), choose_device(device)
-    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    rank, processes = _place_among_processes()
     with ExitStack() as stack:
         resumes = rank == 0 and _claim(folder, resume, overwrite, stack)
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             stack.enter_context(_repeatable())
         if processes > 1 and not dist.is_initialized():
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            with blaming(f"cannot join the WORLD_SIZE={processes} processes"):
+                dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
             stack.callback(dist.destroy_process_group)
         yield Run(folder, device, resumes, rank, processes)
+
+
+def _place_among_processes() -> tuple[int, int]:
+    """This process's rank and the number of processes, as `torchrun` sets them."""
+    rank, processes = os.environ.get("RANK") or "0", os.environ.get("WORLD_SIZE") or "1"
+    if not (rank.isdecimal() and processes.isdecimal() and int(rank) < int(processes)):
+        given = [f"{name}={os.environ[name]}" for name in _PLACE if name in os.environ]
+        raise InputError(
+            f"the environment has {' and '.join(given)}, but RANK must be a number below "
+            "WORLD_SIZE; unset both, or start with torchrun"
+        )
+    return int(rank), int(processes)
 
 
 @contextmanager

@@ -301,6 +301,21 @@ class _Trainer:
                 )
         checkpoint.copy_tensors(self._state(), tensors)
         self.run.say(f"Resuming after {self.progress.updates} updates.")
+        if self.progress.best is not None:
+            self._check_best()
+
+    def _check_best(self) -> None:
+        """A run that has lost its best model needs another validation to have one."""
+        run = self.run
+        cause = checkpoint.why_not_saved(self.model, run.folder) if run.rank == 0 else None
+        if cause := run.agree(cause):
+            if self._finished():
+                raise InputError(
+                    f"the run has finished, but its best model is lost: {cause}; restore it, or "
+                    "train on with a higher --epochs or --patience"
+                )
+            run.say(f"The best model so far is lost: {cause}. The next validation saves another.")
+            self.progress.best = None
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from typing import Any, Self
 import torch
 
 from fastrnn.models.files import InputError, PathLike, blaming, read_json
+from fastrnn.models.options import rules_entry, rules_in
 from fastrnn.models.output import write_file
 from fastrnn.models.tokenizer import Tokenizer
 
@@ -33,6 +34,12 @@ class VocabEntry:
         for index in range(len(self)):
             if index not in self.id2word:
                 raise InputError(f"a vocabulary of {len(self)} words has no word with id {index}")
+        # The ids of the words that are not in NFC, by their spelling in it. The lowest id wins.
+        self.composed = {
+            unicodedata.normalize("NFC", word): index
+            for index, word in sorted(self.id2word.items(), reverse=True)
+            if not unicodedata.is_normalized("NFC", word)
+        }
 
     @classmethod
     def from_counts(cls, counts: Mapping[str, int], size: int, freq_cutoff: int) -> Self:
@@ -45,16 +52,20 @@ class VocabEntry:
     def from_corpus(cls, corpus: Iterable[Sequence[str]], size: int, freq_cutoff: int = 2) -> Self:
         return cls.from_counts(Counter(w for words in corpus for w in words), size, freq_cutoff)
 
-    def __getitem__(self, word: str) -> int:
-        """A word that is not known as written is tried with its accents composed."""
+    def find(self, word: str) -> int | None:
+        """The id of `word` as written, or else of one that differs only in how it is composed."""
         if (index := self.word2id.get(word)) is not None:
             return index
         if not isinstance(word, str):
             raise TypeError(f"a token must be a string, got {type(word).__name__}")
-        return self.word2id.get(unicodedata.normalize("NFC", word), UNK)
+        word = unicodedata.normalize("NFC", word)
+        return self.word2id.get(word, self.composed.get(word))
 
-    def __contains__(self, word: str) -> bool:
-        return word in self.word2id
+    def __getitem__(self, word: str) -> int:
+        return UNK if (index := self.find(word)) is None else index
+
+    def __contains__(self, word: object) -> bool:
+        return isinstance(word, str) and self.find(word) is not None
 
     def __len__(self) -> int:
         return len(self.word2id)
@@ -113,10 +124,12 @@ class Vocab:
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> Self:
         src, tgt = VocabEntry(content["src_word2id"]), VocabEntry(content["tgt_word2id"])
-        return cls(src, tgt, Tokenizer(b64decode(content.get("sentencepiece", ""))))
+        subwords = b64decode(content.get("sentencepiece", ""))
+        return cls(src, tgt, Tokenizer(subwords, rules_in(content)))
 
     def to_json(self) -> dict[str, Any]:
         content: dict[str, Any] = {"src_word2id": self.src.word2id, "tgt_word2id": self.tgt.word2id}
         if self.tokenizer.subwords:
             content["sentencepiece"] = b64encode(self.tokenizer.subwords).decode()
+            content |= rules_entry(self.tokenizer.text_rules)
         return content

@@ -142,7 +142,7 @@ def _spans(name: str, string: str) -> Integers:
 def _encode(string: str, spans: Integers, sentences: Integers, vocab: VocabEntry) -> Text:
     words = [string[start:end] for start, end in spans.tolist()]
     known = vocab.word2id.get
-    ids = np.array([known(word) or known(normalize(word), UNK) for word in words])
+    ids = np.array([known(word) or _other_spelling(word, vocab) for word in words])
     described = np.array([_describe(word) for word in words])
     lower, shapes = described[:, 0], described[:, 3:]
     bigram = (np.append(0, lower[:-1]) * 1_000_003 + lower) % 2**32
@@ -156,6 +156,11 @@ def _encode(string: str, spans: Integers, sentences: Integers, vocab: VocabEntry
     features = np.column_stack([shapes, *repeats]).astype(np.float32)
     keys = np.column_stack([described[:, :3], bigram])
     return Text(string, spans, sentences, ids, keys, 2 * weights.astype(np.float32), features)
+
+
+def _other_spelling(word: str, vocab: VocabEntry) -> int:
+    plain = normalize(word)
+    return vocab.word2id.get(plain) or vocab.find(word) or vocab[plain]
 
 
 def normalize(word: str) -> str:

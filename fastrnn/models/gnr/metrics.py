@@ -1,14 +1,18 @@
-"""SQuAD 1.1's exact match and F1."""
+"""SQuAD 1.1's exact match and F1, with each character a word in scripts without spaces."""
 
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from fastrnn.models.gnr.squad import Question
+from fastrnn.models.scripts import BY_CHARACTER, pattern
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLE = re.compile(r"\b(?:a|an|the)\b")
+_CHARACTER = rf"(?={BY_CHARACTER})\X"
+_UNSPACED_TEXT = rf"{BY_CHARACTER} | [\p{{P}}&&[\p{{ea=Wide}}\p{{ea=Fullwidth}}]]"
 
 
 def squad_scores(questions: Sequence[Question], answers: Mapping[str, str]) -> dict[str, float]:
@@ -27,7 +31,10 @@ def squad_scores(questions: Sequence[Question], answers: Mapping[str, str]) -> d
 
 
 def _words(text: str) -> list[str]:
-    return _ARTICLE.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()
+    text = unicodedata.normalize("NFC", text).lower().translate(_NO_PUNCTUATION)
+    if pattern(_UNSPACED_TEXT).search(text):
+        text = pattern(_CHARACTER).sub(r" \g<0> ", pattern(r"\p{P}").sub("", text))
+    return _ARTICLE.sub(" ", text).split()
 
 
 def _f1(found: list[str], reference: list[str]) -> float:

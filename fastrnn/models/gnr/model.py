@@ -20,6 +20,8 @@ from fastrnn.models.vocab import VocabEntry
 
 # Questions are answered in batches of about this many words, those of candidate spans included.
 _BATCH_WORDS = 2**15
+# Of passages with more characters than this, only the latest is kept for further questions.
+_LONG_PASSAGE = 2**16
 
 
 class Answer(NamedTuple):
@@ -135,11 +137,13 @@ class GNR(Saveable):
     def encode(self, pairs: Iterable[tuple[str, str]]) -> Iterator[tuple[Text, Text]]:
         """Each (question, passage) as words and features. A recent passage is split only once."""
 
-        @lru_cache(maxsize=16)
-        def passage_of(string: str) -> Text:
+        def split(string: str) -> Text:
             return encode_passage(string, self.vocab, self.language)
 
-        return ((encode_question(asked, self.vocab), passage_of(read)) for asked, read in pairs)
+        short, long = lru_cache(maxsize=16)(split), lru_cache(maxsize=1)(split)
+        for asked, read in pairs:
+            passage_of = long if len(read) > _LONG_PASSAGE else short
+            yield encode_question(asked, self.vocab), passage_of(read)
 
     def answer_encoded(
         self, pairs: Iterable[tuple[Text, Text]], search: Search, n_best: int | None

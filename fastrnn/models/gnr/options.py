@@ -6,6 +6,7 @@ from fastrnn.models.files import InputError
 from fastrnn.models.options import Options, Settings, option
 
 MAX_BEAM, MAX_UNPRUNED_BEAM = 1024, 64
+UNSPACED_ANSWER_WORDS = 120
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,13 @@ class Config(Options):
     question_layers: int = option(1, "depth of the question's BiLSTM", 1, 16)
     passage_layers: int = option(2, "depth of the passage's BiLSTM", 1, 16)
     dropout: float = option(0.25, "dropout on the embeddings and the encoders' outputs", 0, 0.99)
-    max_answer_words: int = option(30, "longest answer, in words and punctuation marks", 1, 256)
+    max_answer_words: int = option(
+        30,
+        f"longest answer, in words and punctuation marks; unless given, {UNSPACED_ANSWER_WORDS} "
+        "for a script without spaces, in which each character is a word",
+        1,
+        256,
+    )
 
 
 @dataclass(frozen=True)

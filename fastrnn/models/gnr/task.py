@@ -1,8 +1,10 @@
 """Training the reader on questions with answers, and running it over a file's questions."""
 
+import math
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,29 +12,37 @@ import torch
 from torch import Tensor
 
 from fastrnn.models.files import InputError, PathLike
+from fastrnn.models.flaws import Flaws
 from fastrnn.models.gnr.batch import Text, check_text, collate, normalize
+from fastrnn.models.gnr.labels import Gold, label
 from fastrnn.models.gnr.metrics import squad_scores
-from fastrnn.models.gnr.model import GNR
-from fastrnn.models.gnr.options import Config, Search
-from fastrnn.models.gnr.squad import Question, Reference
+from fastrnn.models.gnr.model import GNR, Answer
+from fastrnn.models.gnr.options import UNSPACED_ANSWER_WORDS, Config, Search
+from fastrnn.models.gnr.squad import Question
 from fastrnn.models.gnr.text import has_words, split_words
 from fastrnn.models.gnr.vectors import read_vectors
+from fastrnn.models.options import TEXT_RULES, rules_entry
+from fastrnn.models.scripts import is_unspaced
 from fastrnn.models.trainer import digest
 from fastrnn.models.vocab import UNK, VocabEntry
 
 MOST_WORDS = 400_000
-
-_ARTICLES, _STOPS = {"a", "an", "the"}, {".", ",", ";", ":"}
+EMPTY = "the question or its passage is empty"
 
 
 class Example(NamedTuple):
     question: Text
     passage: Text
-    gold: tuple[int, int, int]
+    gold: Gold
 
 
 def build_model(
-    questions: Sequence[Question], config: Config, vectors: PathLike | None, language: str
+    questions: Sequence[Question],
+    config: Config,
+    vectors: PathLike | None,
+    language: str,
+    flaws: Flaws | None = None,
+    text_rules: int = TEXT_RULES,
 ) -> GNR:
     """An untrained reader, with the words of the vectors' file or else those of the questions."""
     texts = [*dict.fromkeys(q.passage for q in questions), *(q.text for q in questions)]
@@ -42,48 +52,87 @@ def build_model(
         plain[normalize(word)] += count
     if vectors is None:
         return GNR(VocabEntry.from_counts(plain, MOST_WORDS, 2), config, language=language)
-    vocab, table = read_vectors(vectors, MOST_WORDS, words | plain)
+    wanted = {*words, *plain}
+    if text_rules > 1:
+        wanted |= {unicodedata.normalize("NFD", word) for word in wanted}
+    vocab, table = read_vectors(vectors, MOST_WORDS, wanted, flaws)
     return GNR(vocab, config, vectors=table, language=language)
 
 
+def suit_script(config: Config, questions: Sequence[Question]) -> Config:
+    """With room for longer answers, if a passage is in a script without spaces."""
+    unspaced = any(map(is_unspaced, {question.passage for question in questions}))
+    return replace(config, max_answer_words=UNSPACED_ANSWER_WORDS) if unspaced else config
+
+
+def why_unanswerable(question: Question) -> str | None:
+    """`EMPTY`, or the limit that the question or its passage is past."""
+    try:
+        check_text("question", question.text)
+        check_text("passage", question.passage)
+    except InputError as error:
+        return str(error)
+    return None if has_words(question.text) and has_words(question.passage) else EMPTY
+
+
 def answerable(questions: Sequence[Question]) -> list[Question]:
-    """Those whose question and passage both have a word. One past a limit is refused."""
+    return [question for question in questions if why_unanswerable(question) is None]
+
+
+def scorable(questions: Sequence[Question], flaws: Flaws) -> list[Question]:
+    """Those that have an answer to score against, unlike SQuAD 2.0's unanswerable ones."""
+    kept = []
     for question in questions:
-        try:
-            check_text("question", question.text)
-            check_text("passage", question.passage)
-        except InputError as error:
-            raise InputError(f"{question.place}: {error}") from None
-    return [q for q in questions if has_words(q.text) and has_words(q.passage)]
+        if any(reference.text.strip() for reference in question.references):
+            kept.append(question)
+        else:
+            flaws.add("Questions not scored, for having no answer", question.place)
+    if not kept:
+        raise InputError(f"{questions[0].place} has no answers to score against, nor has any other")
+    return kept
 
 
-def require_references(questions: Sequence[Question]) -> None:
-    for question in questions:
-        if not question.references:
-            raise InputError(f"{question.place} has no answers to score against")
-
-
-def predict(model: GNR, questions: Sequence[Question], search: Search) -> Iterator[tuple[str, str]]:
+def predict(
+    model: GNR, questions: Sequence[Question], search: Search
+) -> Iterator[tuple[str, Answer]]:
     """The id and the best answer of each `answerable` question."""
     pairs = model.encode((question.text, question.passage) for question in questions)
     for question, (best,) in zip(questions, model.answer_encoded(pairs, search, 1), strict=True):
-        yield question.id, best.text
+        yield question.id, best
 
 
 class Reading:
     """The trainer's task. `left_out` counts the training questions of no use, by their reason."""
 
     def __init__(
-        self, model: GNR, train: Sequence[Question], dev: Sequence[Question], search: Search
+        self,
+        model: GNR,
+        train: Sequence[Question],
+        dev: Sequence[Question],
+        search: Search,
+        flaws: Flaws | None = None,
+        text_rules: int = TEXT_RULES,
     ) -> None:
-        require_references(dev)
-        self.model, self.dev, self.search = model, dev, search
-        self.answerable_dev, usable = answerable(dev), answerable(train)
+        flaws = flaws or Flaws()
+        self.model, self.search, self.text_rules = model, search, text_rules
+        self.dev = scorable(dev, flaws)
+        self.answerable_dev, usable = answerable(self.dev), []
+        for question in self.dev:
+            if cause := why_unanswerable(question):
+                flaws.add("Validation questions that score 0", f"{question.place}: {cause}")
+        if not self.answerable_dev:
+            raise InputError(f"no validation question can be answered: {question.place}: {cause}")
         self.examples: list[Example] = []
-        self.left_out = Counter({"an empty question or passage": len(train) - len(usable)})
+        self.left_out: Counter[str] = Counter()
+        for question in train:
+            if (cause := why_unanswerable(question)) is None:
+                usable.append(question)
+            else:
+                state = "an empty" if cause == EMPTY else "too long a"
+                self.left_out[f"{state} question or passage"] += 1
         pairs = model.encode((question.text, question.passage) for question in usable)
         for question, (asked, passage) in zip(usable, pairs, strict=True):
-            gold = _label(passage, question.references, model.config.max_answer_words)
+            gold = label(question, passage, model.config.max_answer_words, flaws)
             if isinstance(gold, str):
                 self.left_out[gold] += 1
             else:
@@ -101,6 +150,7 @@ class Reading:
         return {
             **asdict(self.model.config),
             **asdict(self.search),
+            **rules_entry(self.text_rules),
             "language": self.model.language,
             "vectors": None if vectors.requires_grad else digest(vectors.cpu().numpy()),
             "data": self.data,
@@ -113,28 +163,8 @@ class Reading:
         return self.model(inputs, gold, **asdict(self.search)).sum()
 
     def validate(self) -> tuple[float, dict[str, float]]:
-        scores = squad_scores(self.dev, dict(predict(self.model, self.answerable_dev, self.search)))
+        found = dict(predict(self.model, self.answerable_dev, self.search))
+        scores = squad_scores(self.dev, {name: best.text for name, best in found.items()})
+        if not all(math.isfinite(best.probability) for best in found.values()):
+            scores = dict.fromkeys(scores, math.nan)  # Such a model answers by accident.
         return scores["f1"], {"exact match": scores["exact_match"], "F1": scores["f1"]}
-
-
-def _label(passage: Text, references: list[Reference], longest: int) -> tuple[int, int, int] | str:
-    """The path that most references agree on, or why none of them gives one."""
-    found = [_path(passage, reference, longest) for reference in references] or ["no answer"]
-    paths = Counter(path for path in found if not isinstance(path, str))
-    return paths.most_common(1)[0][0] if paths else found[0]
-
-
-def _path(passage: Text, reference: Reference, longest: int) -> tuple[int, int, int] | str:
-    """The words that a reference touches, less a leading article and closing punctuation."""
-    first = int(passage.spans[:, 1].searchsorted(reference.start, "right"))
-    last = int(passage.spans[:, 0].searchsorted(reference.start + len(reference.text))) - 1
-    if last < first or not reference.text:
-        return "no answer"
-    first += first < last and passage.string[slice(*passage.spans[first])] in _ARTICLES
-    last -= first < last and passage.string[slice(*passage.spans[last])] in _STOPS
-    sentence = int(passage.sentences.searchsorted(first, "right")) - 1
-    if last >= passage.sentences[sentence + 1]:
-        return "an answer that crosses a sentence"
-    if last - first >= longest:
-        return f"an answer of over {longest} words"
-    return sentence, first - int(passage.sentences[sentence]), last - first

@@ -1,42 +1,35 @@
 """Words and sentences, as character offsets into the text that they came from."""
 
 import re
-from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastrnn.models.extras import require
+from fastrnn.models.scripts import UNSPACED, pattern
 
 # sentencex takes quadratic time in the brackets and quotes of a text, so it gets this many
 # characters at a time.
 _WINDOW = 4096
 _ODD_SPACE = re.compile(r"[^\S \n]")
 
-_WORD = r"""
-      (?:[A-Za-z]\.){2,}                # U.S.
-    | (?<=\w\ ?)['\u2019]s\b            # A possessive.
-    | \d+(?:[.,]\d+)+                   # 1,000.5
-    | [\w--[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}]]+
-    | \p{Regional_Indicator}{1,2}       # A flag. Over many, \X takes quadratic time.
-    | (?=[^\s\p{Cf}\p{Cc}])\X           # A symbol, or a letter of a script without spaces.
+_WORD = rf"""
+      (?:[A-Za-z]\.){{2,}}                  # U.S.
+    | (?<=\w\ ?)['\u2019]s\b                # A possessive.
+    | \d+(?:[.,]\d+)+                       # 1,000.5
+    | [\w--{UNSPACED}]+
+    | \p{{Regional_Indicator}}{{1,2}}       # A flag. Over many, \X takes quadratic time.
+    | (?=[^\s\p{{Cf}}\p{{Cc}}])\X           # A symbol, or a letter of a script without spaces.
 """
-
-
-@cache
-def _word_pattern() -> Any:
-    regex = require("regex")
-    return regex.compile(_WORD, regex.VERSION1 | regex.VERBOSE)
 
 
 def word_spans(text: str) -> list[tuple[int, int]]:
     """Each word's first character and the one after its last. Punctuation marks are words."""
-    return [match.span() for match in _word_pattern().finditer(text)]
+    return [match.span() for match in pattern(_WORD).finditer(text)]
 
 
 def has_words(text: str) -> bool:
-    return _word_pattern().search(text) is not None
+    return pattern(_WORD).search(text) is not None
 
 
 def split_words(text: str) -> list[str]:

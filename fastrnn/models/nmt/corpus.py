@@ -9,12 +9,16 @@ import numpy as np
 import torch
 
 from fastrnn._checks import move
-from fastrnn.models.files import InputError, PathLike, read_lines
+from fastrnn.models.files import InputError, Line, PathLike, scan_lines
+from fastrnn.models.flaws import Flaws
 from fastrnn.models.tokenizer import Tokenizer
 from fastrnn.models.vocab import END, START, UNK, Vocab
 from fastrnn.ragged import Ragged
 
 TokenPair = tuple[Sequence[str], Sequence[str]]
+
+# With more unreadable lines than this share, a file is in another encoding rather than flawed.
+_MOST_UNREADABLE = 0.1
 
 
 class Pair(NamedTuple):
@@ -23,11 +27,41 @@ class Pair(NamedTuple):
     target: str
 
 
-def read_pairs(source: PathLike, target: PathLike) -> list[Pair]:
-    """The lines of two aligned files, but for those that are blank in both."""
-    sources, targets = ([line.strip() for line in read_lines(path)] for path in (source, target))
+class _Row(NamedTuple):
+    line: int
+    source: Line
+    target: Line
+
+
+def read_pairs(source: PathLike, target: PathLike, flaws: Flaws | None = None) -> list[Pair]:
+    """The lines of two aligned files, but for those that are blank in both.
+
+    A pair with an unreadable side is left out, and counted in `flaws`.
+    """
+    flaws, pairs = flaws or Flaws(), []
+    for row in _aligned(source, target):
+        if isinstance(row.source, str) and isinstance(row.target, str):
+            pairs.append(Pair(row.line, row.source, row.target))
+        else:
+            error = row.target if isinstance(row.source, str) else row.source
+            flaws.add("Pairs left out as unreadable", error)
+    if not pairs:
+        raise InputError(f"{source} and {target} hold no pair that can be read: {error}")
+    return pairs
+
+
+def _stripped_lines(path: PathLike) -> list[Line]:
+    lines = [line.strip() if isinstance(line, str) else line for line in scan_lines(path)]
+    errors, filled = [x for x in lines if isinstance(x, InputError)], sum(map(bool, lines))
+    if errors and (len(errors) == filled or len(errors) > max(1, _MOST_UNREADABLE * filled)):
+        raise InputError(f"{errors[0]} ({len(errors):,} of {filled:,} lines are unreadable)")
+    return lines
+
+
+def _aligned(source: PathLike, target: PathLike) -> list[_Row]:
+    sources, targets = _stripped_lines(source), _stripped_lines(target)
     rows = enumerate(zip_longest(sources, targets, fillvalue=""), 1)
-    pairs = [Pair(line, *texts) for line, texts in rows if any(texts)]
+    pairs = [_Row(line, *texts) for line, texts in rows if any(texts)]
     if not pairs:
         raise InputError(f"{source} and {target} hold no text")
     lopsided = [pair for pair in pairs if not (pair.source and pair.target)]
@@ -52,7 +86,7 @@ def tokenize_pairs(
 ) -> Iterator[TokenPair]:
     """The pairs that have from 1 to `longest` tokens on each side."""
     for pair in pairs:
-        source, target = tokenizer.split(pair.source), tokenizer.split(pair.target)
+        source, target = tokenizer.split_source(pair.source), tokenizer.split(pair.target)
         if 0 < len(source) <= longest and 0 < len(target) <= longest:
             yield source, target
 

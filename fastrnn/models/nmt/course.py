@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fastrnn.models.checkpoint import copy_tensors, distinct_tensors
-from fastrnn.models.files import InputError, PathLike, blaming
+from fastrnn.models.files import InputError, PathLike, blaming, is_out_of_memory
 from fastrnn.models.nmt.model import NMT
 from fastrnn.models.nmt.old_format import load_old_format
 from fastrnn.models.nmt.options import ORDERS
@@ -54,5 +54,7 @@ def _unpickle(path: PathLike) -> Any:
         except pickle.UnpicklingError:  # Its message suggests the unsafe way to load.
             cause = "it is no pickle, or one that needs code besides the course's vocabulary"
         except Exception as error:  # A damaged file can fail anywhere in the unpickler.
+            if isinstance(error, RuntimeError) and is_out_of_memory(error):
+                raise
             cause = f"it is truncated or damaged ({type(error).__name__})"
     raise InputError(f"{path} is not the course's model.bin: {cause}")

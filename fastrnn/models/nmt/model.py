@@ -19,7 +19,7 @@ from fastrnn._checks import (
 )
 from fastrnn.beams import Hypothesis, check_search
 from fastrnn.models.checkpoint import Saveable
-from fastrnn.models.nmt.search import batches, search
+from fastrnn.models.nmt.search import batches, never_blank, search
 from fastrnn.models.nmt.stepping import Stepper, Weights, stepper
 from fastrnn.models.vocab import PAD, START, Vocab, VocabEntry
 from fastrnn.modules import LSTM
@@ -149,22 +149,28 @@ class NMT(Saveable):
         length_penalty: float = 1.0,
         *,
         n_best: int | None = None,
+        allow_empty: bool = False,
     ) -> list[list[Hypothesis]]:
         """Each sentence's best translations, best first, by beam search and without dropout.
 
-        The arguments are those of `Beams.start`. `<pad>` and `<s>` are never chosen. Any number
-        of sentences may be given: they are decoded in batches of bounded size.
+        The arguments are those of `Beams.start`. `<pad>` and `<s>` are never chosen, and no
+        translation is blank unless `allow_empty`. Any number of sentences may be given: they are
+        decoded in batches of bounded size.
         """
         n_best = beam_size if n_best is None else n_best
         check_search(beam_size, max_length, length_penalty, n_best)
         sources, words = _indices("sentences", sentences, self.vocab.src), self.vocab.tgt
-        results: list[list[Hypothesis]] = [[] for _ in sources]
-        for batch in batches(list(map(len, sources)), beam_size, len(words), self.device):
-            decoder = self._stepper([sources[i] for i in batch], beam_size)
-            found = search(decoder, max_length, length_penalty, n_best)
-            for i, hypotheses in zip(batch, found, strict=True):
-                results[i] = [h._replace(tokens=words.indices2words(h.tokens)) for h in hypotheses]
-        return results
+
+        def run(rows: list[list[int]], not_first: list[int]) -> list[list[Hypothesis]]:
+            results: list[list[Hypothesis]] = [[] for _ in rows]
+            for batch in batches(list(map(len, rows)), beam_size, len(words), self.device):
+                decoder = self._stepper([rows[i] for i in batch], beam_size)
+                found = search(decoder, max_length, length_penalty, n_best, not_first)
+                for i, some in zip(batch, found, strict=True):
+                    results[i] = [h._replace(tokens=words.indices2words(h.tokens)) for h in some]
+            return results
+
+        return run(sources, []) if allow_empty else never_blank(run, sources, self.vocab)
 
     @torch.no_grad()
     def attention(self, source_tokens: Sentence, target_tokens: Sentence) -> Tensor:

@@ -1,12 +1,12 @@
 """The translator's beam search, for many sentences at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from fastrnn.beams import Beams, Hypothesis
 from fastrnn.models.nmt.stepping import Stepper
-from fastrnn.models.vocab import END, PAD, START
+from fastrnn.models.vocab import END, PAD, START, Vocab
 from fastrnn.ops.beam_step import beam_step
 
 # The most hypotheses, logits and source tokens in one batch.
@@ -31,9 +31,9 @@ def batches(
 
 
 def search(
-    decoder: Stepper, max_length: int, length_penalty: float, n_best: int
+    decoder: Stepper, max_length: int, length_penalty: float, n_best: int, not_first: Sequence[int]
 ) -> list[list[Hypothesis]]:
-    """Each sentence's hypotheses, as ids."""
+    """Each sentence's hypotheses, as ids. None begins with a token of `not_first`."""
     count, device = len(decoder.keys), decoder.keys.device
     beams = Beams.start(
         count,
@@ -46,8 +46,29 @@ def search(
     )
     words = torch.arange(len(decoder.weights.weight_vocab), device=device)
     banned = (words == PAD) | (words == START)
+    at_first = banned.clone()
+    for token in not_first:
+        at_first[token] = True
     logits = decoder.start()
     while logits is not None:
-        beams = beam_step(logits, beams, banned=banned)
+        beams = beam_step(logits, beams, banned=banned if beams.length else at_first)
         logits = decoder.advance(beams.parents, beams.tokens) if beams.length < max_length else None
     return beams.hypotheses()
+
+
+def never_blank(
+    run: Callable[[list[list[int]], list[int]], list[list[Hypothesis]]],
+    sources: list[list[int]],
+    vocab: Vocab,
+) -> list[list[Hypothesis]]:
+    """`run(sources, not_first)`, with some text in every hypothesis.
+
+    A subword may be a bare space, and many sound translations begin with it. So it is banned only
+    in a second search, of the sentences whose best translation was nothing else.
+    """
+    join, results = vocab.tokenizer.join, run(sources, [END])
+    if again := [i for i, found in enumerate(results) if found and not join(found[0].tokens)]:
+        blank = [index for word, index in vocab.tgt.word2id.items() if not join([word])]
+        for i, found in zip(again, run([sources[i] for i in again], [END, *blank]), strict=True):
+            results[i] = found
+    return [[h for h in found if join(h.tokens)] for found in results]

@@ -9,6 +9,7 @@ from torch.nn.functional import linear, pad
 from fastrnn import _backend
 from fastrnn._checks import check_tensor
 from fastrnn._op import wants_reference
+from fastrnn._storage import check_storage
 from fastrnn.models.vocab import START
 from fastrnn.ops.lstm import State
 from fastrnn.ops.masked_attention import masked_attention
@@ -112,6 +113,7 @@ class CpuStepper(Stepper):
         }
         for (name, shape), tensor in zip(shapes.items(), tensors, strict=True):
             check_tensor(name, tensor, shape, tensor.dtype, keys.device)
+            check_storage(name, tensor)
             self._params[name] = tensor.float().contiguous()
         self.state = pad(self._params["state"], (0, 0, 0, 0, 0, len(keys) * (width - 1)))
         self._spare = torch.empty_like(self.state), torch.empty_like(self._offsets)

@@ -1,5 +1,6 @@
 """Training the translator on a parallel corpus."""
 
+import unicodedata
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
@@ -12,6 +13,7 @@ from fastrnn.models.files import InputError
 from fastrnn.models.nmt.corpus import Pair, Side, encode_pairs, tokenize_pairs
 from fastrnn.models.nmt.model import NMT
 from fastrnn.models.nmt.options import Config
+from fastrnn.models.options import TEXT_RULES, rules_entry
 from fastrnn.models.tokenizer import Tokenizer
 from fastrnn.models.trainer import digest
 from fastrnn.models.vocab import Vocab, VocabEntry
@@ -22,16 +24,26 @@ _VALIDATION_BATCH = 128
 class Translation:
     """The trainer's task. `left_out` counts the training pairs with an empty or too long side."""
 
-    def __init__(self, train: list[Pair], dev: list[Pair], config: Config, seed: int) -> None:
-        self.config = config
-        vocab = _build_vocab(train, config)
+    def __init__(
+        self,
+        train: list[Pair],
+        dev: list[Pair],
+        config: Config,
+        seed: int,
+        text_rules: int = TEXT_RULES,
+    ) -> None:
+        self.config, self.text_rules = config, text_rules
+        vocab = _build_vocab(train, config, text_rules)
         self.train, self.dev = (
             encode_pairs(tokenize_pairs(pairs, vocab.tokenizer, config.max_tokens), vocab)
             for pairs in (train, dev)
         )
         for name, (sources, _) in (("training", self.train), ("validation", self.dev)):
             if len(sources.lengths) == 0:
-                raise InputError(f"no {name} pair has 1 to {config.max_tokens} tokens on each side")
+                raise InputError(
+                    f"no {name} pair has 1 to {config.max_tokens} tokens on each side; put one "
+                    "sentence on each line, or raise --max-tokens"
+                )
         self.lengths = self.train[1].lengths - 1  # The words and the end marker are predicted.
         self.left_out = len(train) - len(self.lengths)
         torch.manual_seed(seed)
@@ -49,7 +61,7 @@ class Translation:
 
     def identity(self) -> dict[str, Any]:
         arrays = [a for side in (*self.train, *self.dev) for a in (side.ids, side.lengths)]
-        return {**asdict(self.config), "data": digest(*arrays)}
+        return {**asdict(self.config), **rules_entry(self.text_rules), "data": digest(*arrays)}
 
     def loss(self, batch: np.ndarray) -> Tensor:
         return self._loss(self.train, batch, self.config.label_smoothing)
@@ -67,15 +79,21 @@ class Translation:
         return self.model.loss(source, target, smoothing)
 
 
-def _build_vocab(pairs: list[Pair], config: Config) -> Vocab:
+def _build_vocab(pairs: list[Pair], config: Config, text_rules: int) -> Vocab:
     tokenizer, size, least = Tokenizer(), config.vocab_size, config.min_count
     if config.subwords:
-        lines = [pair.source for pair in pairs] + [pair.target for pair in pairs]
-        tokenizer, size, least = Tokenizer.learn(lines, config.subwords), config.subwords, 1
+        lines = [
+            unicodedata.normalize("NFC", p.source) if text_rules > 1 else p.source for p in pairs
+        ]
+        lines += [pair.target for pair in pairs]
+        tokenizer = Tokenizer.learn(lines, config.subwords, text_rules)
+        size, least = config.subwords, 1
     sources: Counter[str] = Counter()
     targets: Counter[str] = Counter()
     for source, target in tokenize_pairs(pairs, tokenizer, config.max_tokens):
         sources.update(source)
         targets.update(target)
     src, tgt = (VocabEntry.from_counts(counts, size, least) for counts in (sources, targets))
+    if text_rules == 1:  # The ids must be those with which the run began.
+        src.composed, tgt.composed = {}, {}
     return Vocab(src, tgt, tokenizer)
