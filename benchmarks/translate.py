@@ -26,7 +26,7 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
     try:
         model = NMT.load(options.checkpoint).to(options.device)
-        lines = map(model.vocab.tokenizer.split, read_lines(options.source))
+        lines = map(model.vocab.tokenizer.split_source, read_lines(options.source))
         sentences = [tokens for tokens in lines if tokens]
     except (InputError, OSError) as error:
         parser.error(str(error))

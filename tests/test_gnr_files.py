@@ -4,13 +4,15 @@ import csv
 import gzip
 import io
 import json
+import re
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from fastrnn.cli import main
-from fastrnn.models import GNR, Answer
+from fastrnn.models import GNR, Answer, VocabEntry
 from fastrnn.models.flaws import Flaws
 from fastrnn.models.gnr.options import Search
 from fastrnn.models.gnr.squad import Question, Reference, read_squad
@@ -164,6 +166,19 @@ def test_the_answer_limit_suits_the_script(gnr, tmp_path, answer):
     with patch.object(Run, "text_rules", return_value=1):
         gnr(f"{train} --overwrite")
     assert "over 30 words: 1" in gnr(f"{train} --resume --epochs 2").err
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's peak counter")
+def test_memory_is_within_the_stated_bound():
+    def peak():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    model, passage = GNR(VocabEntry(), language="zh"), "城市北部有一条河流。" * 10_000
+    model.answer("哪里", passage[:1000])
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from what is in use.
+    before = peak()
+    assert len(model.answer("哪里", passage)) == 32
+    assert peak() - before < 3000 * len(passage)
 
 
 def test_rows_stay_text(gnr):

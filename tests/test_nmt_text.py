@@ -129,6 +129,7 @@ def test_a_perfect_translation_scores_100(nmt, echo, text, subwords, tokenize):
     echo(vocab_of([text], subwords))
     report = nmt("evaluate run --source source --target target", source=text, target=text).out
     assert report.startswith("BLEU = 100.00") and f"tok:{tokenize}|" in report
+    assert ("eff:yes" in report) == ("100.0/0.0" in report)
 
 
 @pytest.mark.parametrize("subwords", [0, 60])
@@ -141,7 +142,7 @@ def test_a_near_miss_in_chinese_scores_in_between(nmt, echo, subwords):
 
 def test_rows_stay_text(nmt, echo):
     echo(vocab_of(["a"]))
-    lines = ['"open', "=1+1", "+1", "-x", "@a", "'=b", "'tis", 'a "b" c', "狗"]
+    lines = ['"open', "=1+1", "+1", "-x", "@a", "'=b", "'tis\u200f", 'a "b" c', "狗"]
     table = nmt("translate run --input text --n-best 1", text="\n".join(lines)).out
     cells = [row[2] for row in csv.reader(io.StringIO(table), delimiter="\t")]
     assert cells == [lines[0], *(f"'{line}" for line in lines[1:6]), *lines[6:]]

@@ -8,8 +8,8 @@ import sys
 from argparse import ArgumentParser
 from typing import Any
 
-from fastrnn.models.extras import require
-
+# Controls, line separators, lone surrogates, and what overrides the direction of the text after it.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # What a spreadsheet takes for a formula. Apostrophes before it count, so the escape can be undone.
 _FORMULA = re.compile(r"['\s]*[-=+@\uff0d\uff1d\uff0b\uff20]")
 
@@ -30,7 +30,7 @@ def print_row(row: dict[str, Any], jsonl: bool) -> None:
 
 def shown(text: str) -> str:
     """On one line, and without the control characters that would steer a terminal."""
-    return require("regex").sub(r"[\p{Cc}\p{Cs}\p{Zl}\p{Zp}\p{Bidi_Control}]", " ", text)
+    return _CONTROL.sub(" ", text)
 
 
 def warn(*messages: object) -> None:

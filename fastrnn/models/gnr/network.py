@@ -108,6 +108,7 @@ class Network(nn.Module):
         )
         joined = self.word_input(torch.cat([read, batch.passage_features.to(read.dtype)], 1))
         joined = joined.add_(aligned.values).relu_()
+        del words, compared, asked, read, keys, queries, aligned  # A long passage's peak is next.
         return question, self.passage_encoder(passages.with_values(joined))[0].values
 
     def embed(self, ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ UNREADABLE = "Records left out as unreadable"
 # Room for a passage at its limit, with every character escaped.
 MAX_ROW_BYTES = 32 * 2**20
 
-_KINDS = {list: "a list", str: "a string"}
+_KINDS: dict[type, str] = {list: "a list", str: "a string"}
 
 
 class Reference(NamedTuple):
