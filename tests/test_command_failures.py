@@ -1,5 +1,6 @@
 """A fault in a command's surroundings is one line that names it."""
 
+import io
 import sys
 from pathlib import Path
 from unittest.mock import patch
@@ -77,6 +78,10 @@ def test_closed_standard_error_leaves_the_output_clean(error_of, capsys):
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
-def test_a_full_disk_behind_standard_output(error_of):
-    with open("/dev/full", "w") as full, patch.object(sys, "stdout", full):
+@pytest.mark.parametrize("buffering", [0, -1])
+def test_a_full_disk_behind_standard_output(error_of, buffering):
+    with (
+        open("/dev/full", "wb", buffering) as full,
+        patch.object(sys, "stdout", io.TextIOWrapper(full, write_through=True)),
+    ):
         assert error_of(TRANSLATE) == "standard output: No space left on device"

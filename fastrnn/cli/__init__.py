@@ -6,6 +6,7 @@ Whatever imports torch is listed in `__lazy_modules__`, so from Python 3.15 `--h
 __lazy_modules__ = ["torch", "fastrnn.check"]
 
 import argparse
+import errno
 import io
 import os
 import sys
@@ -18,6 +19,9 @@ from fastrnn.cli.arguments import add_command
 from fastrnn.cli.output import warn
 from fastrnn.models.extras import MissingExtra
 from fastrnn.models.files import InputError, is_out_of_memory
+
+# Our own writes name their file, so one of these without a name comes from standard output.
+_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -45,8 +49,8 @@ def main(argv: list[str] | None = None) -> int:
     except (InputError, MissingExtra, OSError, MemoryError, RuntimeError) as error:
         if sys.flags.dev_mode:
             raise
-        stdout_works = _flush_or_drop_stdout()
-        warn(f"fastrnn: error: {_cause(error, stdout_works)}")
+        _flush_or_drop_stdout()
+        warn(f"fastrnn: error: {_cause(error)}")
         return 1
 
 
@@ -57,20 +61,18 @@ def _prepare_stdout() -> None:
         sys.stdout.reconfigure(encoding="utf-8")  # As every file is read, whatever the locale.
 
 
-def _flush_or_drop_stdout() -> bool:
-    """Whether it could be flushed. If not, Python must not try once more at exit."""
+def _flush_or_drop_stdout() -> None:
+    """If it cannot be flushed, Python must not try once more at exit."""
     try:
         if sys.stdout is not None and not sys.stdout.closed:
             sys.stdout.flush()
     except OSError:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
-        return False
-    return True
 
 
-def _cause(error: Exception, stdout_works: bool) -> str:
-    if isinstance(error, OSError) and (error.filename or not stdout_works):
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError) and (error.filename or error.errno in _WRITE_ERRORS):
         return f"{error.filename or 'standard output'}: {error.strerror}"
     if is_out_of_memory(error) or isinstance(error, torch.OutOfMemoryError):
         return "out of memory; try a smaller batch, beam or model"
