@@ -31,7 +31,7 @@ sanitize: build
 bench: build
 	$(BIN)/python -m benchmarks --quick
 
-# Works offline with any Python that has torch, Triton, pytest, ninja and pybind11.
+# Works offline with any Python that has torch and the test extra. docs/gpu.md lists the STAGES.
 RESULTS ?= build/gpu-results
 gpu:
 	.ci/gpu $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) $(RESULTS) $(STAGES)
