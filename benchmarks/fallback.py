@@ -17,7 +17,13 @@ from benchmarks.lengths import uniform
 from benchmarks.measure import race
 
 # Input size, hidden size, layers, batch and steps.
-SHAPES = [(8, 8, 1, 1, 1), (128, 128, 1, 1, 1), (16, 25, 1, 32, 24), (64, 128, 2, 16, 50)]
+SHAPES = [
+    (8, 8, 1, 1, 1),
+    (128, 128, 1, 1, 1),
+    (128, 128, 1, 1, 10),
+    (16, 25, 1, 32, 24),
+    (64, 128, 2, 16, 50),
+]
 
 
 def _output(module: Any, x: Tensor, lengths: Tensor | None) -> Tensor:
@@ -42,7 +48,7 @@ def main() -> None:
         stock = nn.LSTM(inputs, hidden, layers, device=device, dtype=torch.float64)
         modules = {"stock": stock, "ours": fastrnn.convert(copy.copy(stock))}
         x = torch.randn(steps, batch, inputs, device=device, dtype=torch.float64)
-        for lengths in (None, uniform(1, steps).sample(batch)) if steps > 1 else (None,):
+        for lengths in (None, uniform(1, steps).sample(batch)) if batch > 1 else (None,):
             torch.testing.assert_close(*[_output(m, x, lengths) for m in modules.values()])
             ratios = []
             for training in (False, True):

@@ -251,6 +251,18 @@ def test_only_our_modules_are_let_into_a_graph():
 
 
 @pytest.mark.compile
+def test_one_graph_serves_two_modules_and_follows_a_replaced_weight():
+    torch.compiler.reset()
+    run = torch.compile(lambda module: module(X), fullgraph=True, backend="eager")
+    run(LSTM(3, 5))
+    module = LSTM(3, 5)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(run(module), module(X))
+    edit_the_parameters(module)
+    assert_close(run(module), module(X))
+
+
+@pytest.mark.compile
 def test_compiles_when_dynamo_is_imported_later():
     code = """
 import torch, fastrnn
