@@ -20,8 +20,9 @@ upgrade:
 build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
+# Idle threads sleep, since the workers share the cores.
 test: build
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 	@$(BIN)/python -c 'import onnxruntime' 2>/dev/null || echo "Left out: the ONNX export \
 	tests and the benchmarks' tests against ONNX Runtime, which is not installed. It has no build for Python 3.15."
 

@@ -44,6 +44,12 @@ def test_packed_training_takes_as_many_ops_at_any_length():
     assert counts[0] == counts[1]
 
 
+@pytest.mark.parametrize("form", [list, torch.tensor])
+def test_lengths_on_the_host_keep_padding_out_of_the_cache(form):
+    out = LSTM(3, 4, device=DEVICE)(torch.randn(9, 2, 3, device=DEVICE), lengths=form([5, 2]))[0]
+    assert out.grad_fn.saved_tensors[-1].shape == (1, 7, 5, 4)
+
+
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 def test_lengths_on_the_gpu_cause_no_wait():
     module, x = LSTM(3, 4, batch_first=True, device=DEVICE), torch.randn(2, 5, 3, device=DEVICE)

@@ -25,7 +25,7 @@ from fastrnn._checks import (
 from fastrnn._op import autocast, autocasts, wants_reference
 from fastrnn._private import mark_private, private_indices
 from fastrnn._storage import check_storage, check_storages
-from fastrnn.ops._arguments import check_same_indices, mask_on
+from fastrnn.ops._arguments import check_same_indices, mask_on, step_bound
 from fastrnn.ops._rows import Rows
 from fastrnn.ops.lstm_fallback import on_torch
 from fastrnn.ops.lstm_layer import check_values, layer_in_graph, lstm_layer
@@ -121,8 +121,10 @@ def lstm(
         if compiling or tracing:
             run = onnx_layer if _backend.exporting_to_onnx() else layer_in_graph
         options = (directions, bidirectional or reverse, dropout, recurrent_dropout, return_cells)
+        # A trace must not depend on the grad mode. Its backward pass fills the cache itself.
+        tokens = _token_bound(rows, lengths) if torch.is_grad_enabled() and not tracing else 0
         x, cells, state = _layer_by_layer(
-            run, rows, first_state, weights, peepholes, resets, tracing, *options
+            run, rows, first_state, weights, peepholes, resets, tracing, tokens, *options
         )
 
     if unbatched:
@@ -270,9 +272,7 @@ def _describe(
         raise ValueError(f"lengths is for padded input; a {type(input).__name__} has its own")
     elif isinstance(input, Ragged):
         input = input.innermost
-        batch, steps, offsets = input.offsets.shape[0] - 1, input.known_max_length, input.offsets
-        if steps is None and _backend.on_gpu(x) and not torch.compiler.is_compiling():
-            steps = input.max_length
+        batch, steps, offsets = input.offsets.shape[0] - 1, step_bound(input), input.offsets
     else:
         batch_sizes, steps = input.batch_sizes, input.batch_sizes.shape[0]
         check_storage("batch_sizes", batch_sizes)
@@ -302,13 +302,20 @@ def _shared_by_layers(rows: Rows, resets: Any) -> tuple[Rows, Any]:
     return Rows(rows.x, lengths, offsets, batch_sizes, *rows[4:]), resets
 
 
-def _token_bound(rows: Rows) -> int:
-    """The number of real tokens if the host knows it, else the number of rows."""
-    count = prod(rows.x.shape[:-1])
-    if rows.lengths is not None and host_can_read(rows.lengths):
-        check_storage("lengths", rows.lengths)
-        return min(max(int(rows.lengths.sum()), 0), count)
-    return count
+def _token_bound(rows: Rows, given: Indices | None) -> int:
+    """The number of real tokens if the host knows it, else the number of rows.
+
+    `given` is what the caller passed, which may be on the host though `rows.lengths` is on a GPU.
+    """
+    count, lengths = prod(rows.x.shape[:-1]), rows.lengths
+    if lengths is None or is_compiling():
+        return count
+    if given is not None and not lengths.is_cpu:
+        lengths = as_indices("lengths", given)
+    if not host_can_read(lengths):
+        return count
+    check_storage("lengths", lengths)
+    return min(max(int(lengths.sum()), 0), count)
 
 
 def _reorder(state: State, packed: PackedSequence, name: str) -> State:
@@ -359,6 +366,7 @@ def _layer_by_layer(
     peepholes: Sequence[Tensor] | None,
     resets: Any,
     tracing: bool,
+    tokens: int,
     directions: int,
     reverse: bool,
     dropout: float,
@@ -366,8 +374,6 @@ def _layer_by_layer(
     return_cells: bool,
 ) -> tuple[Any, Any, State]:
     """(out, cells, (h_n, c_n))."""
-    # A trace must not depend on the grad mode. Its backward pass fills the cache itself.
-    tokens = _token_bound(rows) if torch.is_grad_enabled() and not tracing else 0
     count, h0s, c0s = len(weights), hx[:1], hx[1:]
     if count > directions:
         if _tracked(weights[-1]) and not tracing:
