@@ -11,8 +11,10 @@ import torch
 import benchmarks.__main__ as command
 from benchmarks import other_libraries, report, targets
 from benchmarks.cases import Contender, Selection
+from benchmarks.cases import masked_attention as attention_cases
 from benchmarks.lengths import MULTI30K, read_corpus
 from benchmarks.runner import Settings, check_agreement, run_case
+from fastrnn import Ragged, masked_attention
 from tests.conftest import DEVICE
 
 QUICK = {f"{case.group}: {case.name}": case for case in Selection().cases() if case.quick}
@@ -21,6 +23,23 @@ QUICK = {f"{case.group}: {case.name}": case for case in Selection().cases() if c
 @pytest.mark.parametrize("name", QUICK)
 def test_peers_agree(name):
     check_agreement(QUICK[name].build(DEVICE, torch.float32), torch.float32)
+
+
+def test_the_flash_attention_peer_lays_out_its_rows(monkeypatch):
+    """With a stand-in for `varlen_attn`, which needs a GPU."""
+
+    def attend(query, key, value, query_starts, key_starts, *longest, scale):
+        assert query.shape[1:] == key.shape[1:] == value.shape[1:] == (1, 16)
+        rows = [Ragged(x[:, 0], key_starts) for x in (key, value)]
+        found = masked_attention(Ragged(query[:, 0], query_starts), *rows, scale=scale)
+        return found.values[:, None]
+
+    monkeypatch.setattr(attention_cases, "varlen_attn", attend)
+    inputs = [torch.randn(2, *shape).half() for shape in ((3, 5), (4, 5), (4, 9))]
+    counts, lengths = torch.tensor([3, 3]), torch.tensor([2, 4])
+    peer = attention_cases.varlen(inputs, counts, lengths, 0.5)
+    expected = masked_attention(*inputs, lengths=lengths, scale=0.5)
+    torch.testing.assert_close(peer.finish(peer.call(*peer.prepare(*inputs))), expected)
 
 
 def test_random_cases_follow_their_seed():

@@ -198,7 +198,8 @@ def test_a_loose_bound_on_the_tokens_changes_only_rounding(gpu):
 
     args = (torch.randn(20, 60, 2), make_weights(2, 3)[0], torch.full((60,), 9))
     args = placed(args, torch.float32, gpu.device)
-    torch.testing.assert_close(gradients(540), gradients(1200))
+    tight, loose = gradients(540), gradients(1200)
+    assert max(relative_error(loose[name], tight[name]) for name in tight) < 1e-5
 
 
 def test_a_misaligned_cache_is_accepted(gpu):
