@@ -189,6 +189,7 @@ class ForwardCells : Cells<1> {
     cursor_.template advance<kFar>(p);
     if (cursor_.step > 1) return;
     // Reading the later steps' scale again spares two registers.
+    forget_addresses(p);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (exists(p, i))
