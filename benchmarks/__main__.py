@@ -92,7 +92,7 @@ def main(argv: list[str] | None = None) -> int:
     settings = Settings(device, dtype, rates, seconds, options.compiled, scaling)
     rows: list[Row] = []
     notes: dict[str, None] = {}  # In order, and each once.
-    failures = 0
+    failures = unstarted = 0
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # The ONNX exporter is talkative.
     patience = (ROW_SECONDS[device.type] + 2 * seconds) * (10 if options.compiled else 1)
     with Worker(patience, partial(warm_up, options.threads)) as worker:
@@ -108,7 +108,7 @@ def main(argv: list[str] | None = None) -> int:
             for case in group:
                 title = f"{case.group}: {case.name}"
                 if time.monotonic() - started > options.time_limit:
-                    notes[f"{title}: out of time"] = None
+                    unstarted += 1
                     continue
                 print(title, flush=True)
                 job = (selection, case.group, case.name, settings)
@@ -124,6 +124,8 @@ def main(argv: list[str] | None = None) -> int:
                     failures += 1
                     print(f"   FAILED: {error}", flush=True)
                     notes[f"{title}: FAILED: {str(error).splitlines()[0]}"] = None
+    if unstarted:
+        notes[f"{unstarted} of {len(cases)} cases were not started: out of time"] = None
     report.write_json(options.json, machine, rows, [*notes])
     print("", *notes, "", report.format_summary(rows), f"\nWrote {options.json}", sep="\n")
     return 1 if failures else 0

@@ -50,8 +50,10 @@ class Worker:
     def stop(self) -> None:
         if self._child is not None:
             self._pipe.close()
-            self._child.join(1)  # An idle child leaves by itself.
-            self._child.kill()
+            try:
+                self._child.join(1)  # An idle child leaves by itself.
+            finally:
+                self._child.kill()
             self._child.join()
             self._child = None
 

@@ -180,7 +180,7 @@ def _integers(name: str, value: int | Sequence[int], least: int, most: int) -> l
     """One integer or a list of them, as a list."""
     if not isinstance(value, Sequence) or isinstance(value, str):
         check_count(name, value, least, most)
-        return [value]
+        return [value if isinstance(value, torch.SymInt) else int(value)]
     for i, item in enumerate(value):
         check_count(f"{name}[{i}]", item, least, most)
     return [int(item) for item in value]

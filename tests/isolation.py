@@ -6,6 +6,7 @@ since a run that is cut short prints no summary, and the core cases run first.
 
 import faulthandler
 import os
+import signal
 import sys
 
 import pytest
@@ -18,6 +19,14 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.pluginmanager.register(Isolation(config))
+    if not hasattr(config, "workerinput"):
+        signal.signal(signal.SIGINT, interrupt_once)
+
+
+def interrupt_once(*_):
+    """`timeout` signals a process and then its group. The second would cut the summary short."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 def context_is_lost():

@@ -2,6 +2,7 @@
 
 from math import inf, isnan, log, nan
 
+import numpy as np
 import pytest
 import torch
 from pytest import approx
@@ -150,6 +151,28 @@ def test_own_limits_give_what_each_search_gives_alone(backend, rule, poisoned):
 
     alone = [search(logits[:, i : i + 1], limit)[0] for i, limit in enumerate(limits)]
     assert search(logits, limits) == alone and all(alone)
+
+
+def test_numpy_integers_serve_as_settings():
+    beams = Beams.start(1, 1, end=np.int64(1), max_length=np.int64(2))
+    assert beam_step(torch.tensor([[[0.0, 9.0]]]), beams).hypotheses()[0][0].finished
+
+
+def test_stopping_ignores_the_default_dtype(backend, request):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    beams = Beams.start(1, 1, end=END, max_length=257, device=backend.device)
+    beams.finished_scores.fill_(log(0.5) / 256.5)
+    logits = torch.tensor([[[-inf, 0.0, 0.0]]], device=backend.device)
+    torch.set_default_dtype(torch.bfloat16)  # Which holds no 257.
+    assert beam_step(logits, beams).live.all()
+
+
+def test_a_cut_hypothesis_may_end_in_a_token_that_later_steps_lack():
+    beams = Beams.start(2, 1, end=0, max_length=[1, 3])
+    logits = torch.arange(4.0).repeat(2, 1, 1).requires_grad_()
+    beams = beam_step(logits, beam_step(torch.arange(9.0).repeat(2, 1, 1), beams))
+    beams.scores[1].sum().backward()
+    torch.testing.assert_close(logits.grad[1, 0], torch.eye(4)[3] - logits[1, 0].softmax(0))
 
 
 def test_each_slot_has_its_own_banned_tokens(backend):

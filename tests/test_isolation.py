@@ -58,7 +58,9 @@ def items_then(failure):
 @pytest.mark.parametrize(("failure", "cause"), [(fault, FAULT), (crash, "Killed"), (hang, "hung")])
 def test_a_worker_delivers_what_came_before_a_failure_and_then_starts_afresh(failure, cause):
     items = []
-    with Worker(2 if failure is hang else None) as worker:
+    with Worker(None) as worker:
+        worker.call(use_the_device)  # Imports this file, which may be slow.
+        worker.seconds = 5 if failure is hang else None
         with pytest.raises(WorkerError, match=cause):
             items.extend(worker.stream(items_then, failure))
         worker.seconds = None
@@ -115,7 +117,7 @@ def test_after_a_hang(): use_the_device()
 def test_the_tests_go_on_after_a_fault_and_a_hang(tmp_path):
     (tmp_path / "test_planted.py").write_text(PLANTED_TESTS)
     options = ["-v", "-p", "tests.isolation", "-n", "1", "--max-worker-restart", "9"]
-    options += ["--test-seconds", "20" if HAS_GPU else "2", "-p", "no:cacheprovider"]
+    options += ["--test-seconds", "20" if HAS_GPU else "5", "-p", "no:cacheprovider"]
     command = [sys.executable, "-m", "pytest", *options, tmp_path / "test_planted.py"]
     report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     before_the_summary = report.split("= FAILURES =")[0]

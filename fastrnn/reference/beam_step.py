@@ -62,9 +62,9 @@ def beam_step(step: Step) -> Outputs:
     best = (field[:, :width] for field in (totals.where(finishing, -torch.inf), tokens, parents))
     finished_scores, endings = _merge(step, *best)
 
-    length = limits[:, None] if step.hoped_length is None else step.hoped_length
+    length = limits[:, None].to(totals.dtype) if step.hoped_length is None else step.hoped_length
     worst, live = finished_scores[:, -1:], ~ends & (totals != -torch.inf) & ~over
-    can_win = live & (totals / (length * 1.0) ** step.length_penalty > worst)
+    can_win = live & (totals / length**step.length_penalty > worst)
     if step.stopping:  # A search goes on or stops as a whole.
         can_win = can_win.any(1, keepdim=True) & (STOPPING_RULES[step.stopping] is not True)
     live = live & (can_win | (worst == -torch.inf))
@@ -131,7 +131,8 @@ def beam_step_backward(
     """The gradients of the logits, scores and finished_scores, given what the step chose."""
     width, words = step.scores.shape[1], step.logits.shape[1]
     code, place = endings // 2**TOKEN_SHIFT, endings % 2**TOKEN_SHIFT
-    fresh, last = place // width == step.length, torch.where(code > 0, code - 1, step.end)
+    fresh = place // width == step.length
+    last = torch.where(fresh & (code > 0), code - 1, step.end)
     divisor = (step.length + 1) ** step.length_penalty
 
     def chosen_scores(*leaves: Tensor) -> Outputs:
