@@ -99,7 +99,7 @@ def cuda_extension(nvcc: str | None) -> tuple[list[Extension], str]:
         for card, ptx in architectures
         for kind in (["sm", "compute"] if ptx else ["sm"])
     ]
-    extension = Extension("fastrnn._cuda", sources("csrc/cuda/*.cu"), extra_compile_args=flags)
+    extension = Extension("fastrnn._cuda", sources("csrc/cuda/*/*.cu"), extra_compile_args=flags)
     cards = ", ".join(f"sm_{card}{'+PTX' * ptx}" for card, ptx in architectures)
     return [extension], f"building the CPU kernels, and the CUDA kernels for {cards}"
 
@@ -107,7 +107,7 @@ def cuda_extension(nvcc: str | None) -> tuple[list[Extension], str]:
 NVCC = find_nvcc()
 CUDA_EXTENSIONS, DECISION = cuda_extension(NVCC)
 CPU_EXTENSIONS = [
-    Extension(f"fastrnn._cpu_{name}", sources("csrc/cpu/*.cpp"), extra_compile_args=flags)
+    Extension(f"fastrnn._cpu_{name}", sources("csrc/cpu/*/*.cpp"), extra_compile_args=flags)
     for name, flags in INSTRUCTION_SETS.items()
 ]
 
@@ -158,7 +158,7 @@ class NinjaBuild(build_ext):
         objects = [
             build(
                 "compile",
-                f"{extension.name}/{Path(source).stem}.o",
+                f"{extension.name}/{source}.o",
                 [str(ROOT / source)],
                 binder if source == BINDINGS else compiler,
             )

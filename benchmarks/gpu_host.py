@@ -23,8 +23,8 @@ from benchmarks.cases import reader
 from benchmarks.measure import Job
 from benchmarks.runner import fresh_leaves
 from fastrnn import Beams, Ragged, _backend, _op, beam_step
-from fastrnn._verify import tensors_in
-from fastrnn.check import samples
+from fastrnn._comparison import tensors_in
+from fastrnn._selftest import samples
 from fastrnn.models import NMT, Vocab, VocabEntry
 from fastrnn.models.gnr import indices
 from fastrnn.models.gnr.network import Network
@@ -62,7 +62,7 @@ def gpu_path(intercept: Interceptor) -> Iterator[None]:
     from_numpy = torch.from_numpy
     os.environ["TRITON_INTERPRET"] = "1"
     interpreted = import_module("triton.runtime.interpreter").InterpretedFunction
-    emulator = import_module("tests.emulator")
+    emulator = import_module("tests.support.emulator")
 
     def intercepted(run: Any) -> Any:
         return lambda *args, **kwargs: intercept(partial(run, *args, **kwargs), (args, kwargs))
@@ -107,7 +107,7 @@ class _Census(TorchDispatchMode):
 
 def count(job: Job) -> Counter[str]:
     census, tolist = _Census(), torch.Tensor.tolist
-    native = import_module("tests.emulator.build").native
+    native = import_module("tests.support.emulator.build").native
 
     def launch(call: Job, arguments: Any) -> Any:
         before = native().emulator_launches({})

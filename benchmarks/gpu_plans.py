@@ -1,7 +1,7 @@
 """The LSTM's planner against every plan that it could choose: `python -m benchmarks.gpu_plans`.
 
 Each plan's recurrence is timed alone, from the profiler's record of a replayed CUDA graph. The
-constants in csrc/cuda/lstm_plan.h are fitted to these times.
+constants in csrc/cuda/rnn/plan.h are fitted to these times.
 """
 
 import os
@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import fastrnn
 from benchmarks.measure import replayed
-from fastrnn._verify import fp32_precision
+from fastrnn._comparison import fp32_precision
 from fastrnn._worker import Worker, WorkerError
 
 STEPS = 64
@@ -35,7 +35,7 @@ Times = dict[str, list[float]]  # By plan: microseconds a step, forward and back
 def forcing(variant: str, layout: int) -> Iterator[None]:
     with (
         patch.dict(os.environ, FASTRNN_LSTM_VARIANT=variant),
-        patch.object(import_module("fastrnn.kernels.lstm"), "LAYOUT", layout),
+        patch.object(import_module("fastrnn.kernels.rnn"), "LAYOUT", layout),
     ):
         yield
 
@@ -44,7 +44,7 @@ def time_plans(precision: str, hidden: int, batch: int) -> Times:
     layer = fastrnn.LSTM(8, hidden, device="cuda").requires_grad_(False)
     x = torch.randn(STEPS, batch, 8, device="cuda", requires_grad=True)
     upstream = torch.randn(STEPS, batch, hidden, device="cuda")
-    can_run = import_module("fastrnn.kernels.lstm").can_run
+    can_run = import_module("fastrnn.kernels.rnn").can_run
     graphs = {}
     plans = [(variant, layout) for variant, layouts in LAYOUTS.items() for layout in layouts]
     for variant, layout in [("auto", 0), *plans]:

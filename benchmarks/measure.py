@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from fastrnn._backend import cpu_extension
-from fastrnn._verify import fp32_precision, tensors_in
+from fastrnn._comparison import fp32_precision, tensors_in
 
 Job = Callable[[], object]
 

@@ -18,7 +18,7 @@ from torch import Tensor
 import fastrnn
 from benchmarks.lengths import uniform
 from benchmarks.measure import Job, race
-from fastrnn._verify import TOLERANCE, relative_error
+from fastrnn._comparison import TOLERANCE, relative_error
 
 # A model, the loss of one batch, and its user's jobs by name.
 Program = tuple[Any, Callable[[], Tensor], dict[str, Job]]

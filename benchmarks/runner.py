@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from benchmarks.cases import Case, Contender, Problem, Selection
 from benchmarks.measure import Job, Timing, peak_memory, race, replayed, thread_gain
 from fastrnn import Ragged
-from fastrnn._verify import (
+from fastrnn._comparison import (
     TOLERANCE,
     fp32_precision,
     relative_error,

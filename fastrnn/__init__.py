@@ -18,9 +18,9 @@ from fastrnn.ops.attention_decoder import attention_decoder
 from fastrnn.ops.beam_step import beam_step
 from fastrnn.ops.cross_entropy_over_beam import Beam, cross_entropy_over_beam
 from fastrnn.ops.kmax_seq_score import kmax_seq_score
-from fastrnn.ops.lstm import lstm
 from fastrnn.ops.masked_attention import masked_attention
 from fastrnn.ops.masked_softmax import masked_softmax
+from fastrnn.ops.rnn.functional import lstm
 from fastrnn.ops.selection import seq_slice, sub_nested_seq
 from fastrnn.ops.vocab_cross_entropy import vocab_cross_entropy
 from fastrnn.ragged import Ragged

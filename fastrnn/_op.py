@@ -25,7 +25,7 @@ from torch.nn import Parameter
 
 from fastrnn import _backend
 from fastrnn._flops import count_flops
-from fastrnn._private import private_indices
+from fastrnn._saved_indices import private_indices
 from fastrnn._storage import any_freed, check_storages, check_storages_in_backward
 
 Outputs = tuple[Any, ...]

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastrnn._checks import check_count, check_number, move
 from fastrnn._limits import LARGEST_PENALTY, LONGEST_HYPOTHESIS, MOST_ENDS, WIDEST_BEAM
 from fastrnn._storage import check_storage
+from fastrnn._validation import check_count, check_number, move
 
 # The values of `early_stopping`, in the order of `Stopping` in csrc/common/beam_step.h.
 STOPPING_RULES = (None, True, False, "never")

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.fx import Proxy
 
-from fastrnn._checks import Indices, check_flag
 from fastrnn._drop_in import DropInLayers, current_weights, record_as_leaf, set_options
-from fastrnn.ops.lstm import Sequences, State, check_settings, lstm
+from fastrnn._validation import Indices, check_flag
+from fastrnn.ops.rnn.functional import Sequences, State, check_settings, lstm
 
 
 class LSTM(DropInLayers, nn.LSTM, replaces=nn.LSTM):

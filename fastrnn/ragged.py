@@ -13,7 +13,9 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 from fastrnn import _reentrant
-from fastrnn._checks import (
+from fastrnn._saved_indices import traced_copy
+from fastrnn._storage import any_freed, check_storage, check_storages
+from fastrnn._validation import (
     Indices,
     as_indices,
     check_lengths,
@@ -24,8 +26,6 @@ from fastrnn._checks import (
     host_can_read,
     move,
 )
-from fastrnn._private import traced_copy
-from fastrnn._storage import any_freed, check_storage, check_storages
 
 
 # FSDP and DistributedDataParallel look for tensors in dataclasses, but not in every pytree.

@@ -1,7 +1,7 @@
 """The attentional decoder on a GPU. docs/decoder.md explains the design.
 
 Its cell is an LSTM layer whose input, [x, o], is completed step by step. So a pass is an LSTM's,
-with another entry point: csrc/cuda/attention_decoder.cuh describes what it takes besides.
+with another entry point: csrc/cuda/decoder/decoder.cuh describes what it takes besides.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import masked_attention
-from .lstm import run_pass, zero
+from .rnn import run_pass, zero
 
 
 def forward(**layer: Any) -> None:

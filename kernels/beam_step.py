@@ -1,4 +1,4 @@
-"""Launches csrc/cuda/beam_step.cu."""
+"""Launches csrc/cuda/search/beam_step.cu."""
 
 from typing import Any
 

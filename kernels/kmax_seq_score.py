@@ -1,4 +1,4 @@
-"""Launches csrc/cuda/kmax_seq_score.cu."""
+"""Launches csrc/cuda/search/kmax_seq_score.cu."""
 
 from typing import Any
 

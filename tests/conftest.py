@@ -10,14 +10,15 @@ import torch
 
 import fastrnn
 from fastrnn import _backend
-from tests.arm import ArmExtension
-from tests.emulator import emulate
+from tests.support.arm import ArmExtension
+from tests.support.emulator import emulate
 
 # Data sets that cannot be shipped. The tests that read them skip when they are absent.
 DATA = Path(os.environ.get("FASTRNN_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
-CPU_BACKENDS = [f"cpu-{name}" for name in _backend.instruction_sets()]
+_ONLY = os.environ.get("FASTRNN_INSTRUCTION_SET")
+CPU_BACKENDS = [f"cpu-{name}" for name in _backend.instruction_sets() if _ONLY in (None, name)]
 if os.environ.get("FASTRNN_TEST_ARM"):
     CPU_BACKENDS.append("cpu-arm")
 # Triton decides between interpreting and compiling once, when it is imported.

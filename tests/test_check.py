@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fastrnn
-from fastrnn import _backend, check
+from fastrnn import _backend, _selftest
 from fastrnn.cli import main
 
 OPS = ["lstm", "masked_softmax", "masked_attention", "kmax_seq_score", "sub_nested_seq"]
@@ -49,29 +49,29 @@ def error_with_wrong_kernels(*args):
         params[result].mul_(1.001)
         return returned
 
-    planted = {"lstm_backward": "grad_x", "decoder_step_forward": "logits"}
+    planted = {"rnn_backward": "grad_x", "decoder_step_forward": "logits"}
     kernels = {k: partial(wrong, getattr(extension, k), result) for k, result in planted.items()}
     with patch.multiple(extension, **kernels):
-        return check.largest_error(*args)
+        return _selftest.largest_error(*args)
 
 
 def test_check_catches_wrong_kernels_and_covers_the_translators_own(monkeypatch, capsys):
-    monkeypatch.setattr(check, "largest_error", error_with_wrong_kernels)
-    assert check.check_device(torch.device("cpu")) > 0
+    monkeypatch.setattr(_selftest, "largest_error", error_with_wrong_kernels)
+    assert _selftest.check_device(torch.device("cpu")) > 0
     report = capsys.readouterr().out
     assert "PROBLEM: lstm, 25 units in torch.float32" in report
     assert "PROBLEM: the translator's step in torch.float32" in report
 
 
 def test_check_reports_a_missing_build(no_cpu_extension, capsys):
-    assert check.check_device(torch.device("cpu")) > 0
+    assert _selftest.check_device(torch.device("cpu")) > 0
     report = capsys.readouterr().out
     assert "did not load (undefined symbol); reinstall" in report
     assert "float32: torch's fused op for LSTM, the reference for the rest, because the C" in report
 
 
 def test_check_explains_a_device_without_kernels(capsys):
-    check.report_choices(torch.device("mps"))
+    _selftest.report_choices(torch.device("mps"))
     assert capsys.readouterr().out.count("no kernels for mps devices") == 3
 
 

@@ -3,7 +3,7 @@
 Whatever imports torch is listed in `__lazy_modules__`, so from Python 3.15 `--help` is instant.
 """
 
-__lazy_modules__ = ["torch", "fastrnn.check"]
+__lazy_modules__ = ["torch", "fastrnn._selftest"]
 
 import argparse
 import errno
@@ -13,7 +13,7 @@ import sys
 
 import torch
 
-from fastrnn.check import check
+from fastrnn._selftest import check
 from fastrnn.cli import gnr, nmt
 from fastrnn.cli.arguments import add_command
 from fastrnn.cli.output import warn

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from fastrnn import _backend
-from fastrnn._checks import check_number, check_offsets, check_offsets_shape, check_tensor
 from fastrnn._op import Gradient, Op, Outputs, autocast, reference_gradients
-from fastrnn._private import mark_private
-from fastrnn.ops._arguments import check_needs, check_ragged, check_same_rows, step_bound, unpack
+from fastrnn._saved_indices import mark_private
+from fastrnn._validation import check_number, check_offsets, check_offsets_shape, check_tensor
 from fastrnn.ops._buffers import dense_as, empty_gradients, kernel_dtype
-from fastrnn.ops.lstm_layer import kernel_params
+from fastrnn.ops._inputs import check_needs, check_ragged, check_same_rows, step_bound, unpack
+from fastrnn.ops.rnn.layer import kernel_params
 from fastrnn.ragged import Ragged
 from fastrnn.reference import attention_decoder as reference
 from fastrnn.reference.attention_decoder import Decoder
-from fastrnn.reference.lstm import Layer
+from fastrnn.reference.rnn import Layer
 
 _ARGUMENTS = (
     "Tensor x, Tensor keys, Tensor values, Tensor? h0, Tensor? c0, Tensor weight_ih, "

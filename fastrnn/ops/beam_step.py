@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fastrnn._backend import Kernel
-from fastrnn._checks import check_floating, check_offsets, check_range, check_tensor, first_true
 from fastrnn._op import Gradient, Op, Outputs
-from fastrnn._private import mark_private
+from fastrnn._saved_indices import mark_private
 from fastrnn._storage import check_storage, check_storages
+from fastrnn._validation import check_floating, check_offsets, check_range, check_tensor, first_true
 from fastrnn.beams import STOPPING_RULES, Beams, check_search, check_stopping
 from fastrnn.ops._buffers import dense
 from fastrnn.ragged import Ragged

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fastrnn._backend import KERNEL_DTYPES, Kernel
-from fastrnn._checks import (
+from fastrnn._op import Gradient, Op, Outputs, autocasts, reference_gradients
+from fastrnn._storage import any_freed
+from fastrnn._validation import (
     check_offsets,
     check_offsets_shape,
     check_tensor,
@@ -17,9 +19,7 @@ from fastrnn._checks import (
     host_can_read,
     indices_on,
 )
-from fastrnn._op import Gradient, Op, Outputs, autocasts, reference_gradients
-from fastrnn._storage import any_freed
-from fastrnn.ops._arguments import (
+from fastrnn.ops._inputs import (
     as_scores,
     check_positions,
     check_reduction,

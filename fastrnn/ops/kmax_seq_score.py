@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fastrnn._backend import Kernel
-from fastrnn._checks import (
+from fastrnn._op import Gradient, Op, Outputs
+from fastrnn._validation import (
     check_count,
     check_offsets,
     check_offsets_shape,
@@ -16,8 +17,7 @@ from fastrnn._checks import (
     first_true,
     host_can_read,
 )
-from fastrnn._op import Gradient, Op, Outputs
-from fastrnn.ops._arguments import as_scores, check_positions, check_ragged, known
+from fastrnn.ops._inputs import as_scores, check_positions, check_ragged, known
 from fastrnn.ragged import Ragged
 from fastrnn.reference import kmax_seq_score as reference
 

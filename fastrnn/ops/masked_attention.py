@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fastrnn._backend import Kernel
-from fastrnn._checks import (
+from fastrnn._op import Gradient, Op, autocast
+from fastrnn._validation import (
     Indices,
     as_indices,
     as_lengths,
@@ -19,9 +20,8 @@ from fastrnn._checks import (
     check_offsets_shape,
     check_tensor,
 )
-from fastrnn._op import Gradient, Op, autocast
-from fastrnn.ops._arguments import check_same_rows, mask_on, refuse_padding, unpack
 from fastrnn.ops._buffers import dense, empty_dense
+from fastrnn.ops._inputs import check_same_rows, mask_on, refuse_padding, unpack
 from fastrnn.ragged import Ragged
 from fastrnn.reference import masked_attention as reference
 

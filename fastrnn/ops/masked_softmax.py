@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fastrnn._backend import Kernel
-from fastrnn._checks import (
+from fastrnn._op import Gradient, Op
+from fastrnn._validation import (
     Indices,
     as_lengths,
     check_floating,
@@ -17,9 +18,8 @@ from fastrnn._checks import (
     check_tensor,
     host_can_read,
 )
-from fastrnn._op import Gradient, Op
-from fastrnn.ops._arguments import mask_on, refuse_padding
 from fastrnn.ops._buffers import dense, empty_dense
+from fastrnn.ops._inputs import mask_on, refuse_padding
 from fastrnn.ragged import Ragged
 from fastrnn.reference import masked_softmax as reference
 

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from fastrnn import _backend
-from fastrnn._checks import (
+from fastrnn._op import Gradient, Op, Outputs
+from fastrnn._saved_indices import mark_private
+from fastrnn._validation import (
     Indices,
     check_offsets,
     check_offsets_shape,
@@ -16,9 +18,7 @@ from fastrnn._checks import (
     first_true,
     indices_on,
 )
-from fastrnn._op import Gradient, Op, Outputs
-from fastrnn._private import mark_private
-from fastrnn.ops._arguments import check_positions, known, levels
+from fastrnn.ops._inputs import check_positions, known, levels
 from fastrnn.ragged import Ragged
 from fastrnn.reference import selection as reference
 

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from fastrnn import _backend
-from fastrnn._checks import (
+from fastrnn._op import Gradient, Op, Outputs, autocast, may_overwrite_saved, reference_gradients
+from fastrnn._storage import check_storages
+from fastrnn._validation import (
     Indices,
     check_floating,
     check_number,
@@ -21,10 +23,8 @@ from fastrnn._checks import (
     first_true,
     indices_on,
 )
-from fastrnn._op import Gradient, Op, Outputs, autocast, may_overwrite_saved, reference_gradients
-from fastrnn._storage import check_storages
-from fastrnn.ops._arguments import check_reduction, known
 from fastrnn.ops._buffers import dense
+from fastrnn.ops._inputs import check_reduction, known
 from fastrnn.reference import vocab_cross_entropy as reference
 
 _kernel = _backend.Kernel("vocab_cross_entropy", "forward")

@@ -27,7 +27,7 @@ TRAINER = {"accelerator": "cpu", "enable_checkpointing": False, **QUIET}
 def kernel_calls(monkeypatch):
     """The names of the native LSTM kernels that have run."""
     calls, extension = [], _backend.cpu_extension()
-    for name in ("lstm_forward", "lstm_backward"):
+    for name in ("rnn_forward", "rnn_backward"):
 
         def counted(params, name=name, kernel=getattr(extension, name)):  # noqa: B008
             calls.append(name)
@@ -54,7 +54,7 @@ def compare(kernel_calls):
         assert not kernel_calls
         lightning.seed_everything(0, verbose=False)
         model, losses = train(convert)
-        assert set(kernel_calls) == {"lstm_forward", "lstm_backward"}
+        assert set(kernel_calls) == {"rnn_forward", "rnn_backward"}
         assert len(set(losses)) >= 3
         assert_close(torch.tensor(losses), torch.tensor(expected), rtol=2e-5, atol=0)
         stock.load_state_dict(model.state_dict())

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastrnn._checks import move
+from fastrnn._validation import move
 from fastrnn.models.files import InputError
 from fastrnn.models.gnr.indices import Integers
 from fastrnn.models.gnr.text import sentence_offsets, word_spans

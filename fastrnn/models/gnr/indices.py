@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastrnn._checks import move
-from fastrnn._private import mark_private
+from fastrnn._saved_indices import mark_private
+from fastrnn._validation import move
 
 Integers = NDArray[np.int64]
 

@@ -12,8 +12,8 @@ from fastrnn.models.gnr.indices import Integers, lengths_of, longest, runs, uplo
 from fastrnn.models.gnr.options import Config, Search
 from fastrnn.models.gnr.search import Choice, Step, fetch
 from fastrnn.modules import LSTM
-from fastrnn.ops.lstm import lstm
 from fastrnn.ops.masked_attention import masked_attention
+from fastrnn.ops.rnn.functional import lstm
 from fastrnn.ragged import Ragged
 
 # Vectors barely tell "who" from "when", so the commonest words get a few learned numbers as well.

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastrnn._checks import indices_on
-from fastrnn._private import mark_private
+from fastrnn._saved_indices import mark_private
+from fastrnn._validation import indices_on
 from fastrnn.models.gnr.indices import Integers, lengths_of, longest, upload
 from fastrnn.ops.cross_entropy_over_beam import Beam, cross_entropy_over_beam
 from fastrnn.ops.kmax_seq_score import kmax_seq_score

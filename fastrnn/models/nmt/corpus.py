@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fastrnn._checks import move
+from fastrnn._validation import move
 from fastrnn.models.files import InputError, Line, PathLike, scan_lines
 from fastrnn.models.flaws import Flaws
 from fastrnn.models.tokenizer import Tokenizer

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
-from fastrnn._checks import (
+from fastrnn._saved_indices import mark_private
+from fastrnn._validation import (
     check_lengths,
     check_number,
     check_offsets,
@@ -17,7 +18,6 @@ from fastrnn._checks import (
     host_can_read,
     move,
 )
-from fastrnn._private import mark_private
 from fastrnn.beams import Hypothesis, check_search
 from fastrnn.models.checkpoint import Saveable
 from fastrnn.models.nmt.search import batches, never_blank, search
@@ -25,8 +25,8 @@ from fastrnn.models.nmt.stepping import Stepper, Weights, stepper
 from fastrnn.models.vocab import PAD, START, Vocab, VocabEntry
 from fastrnn.modules import LSTM
 from fastrnn.ops.attention_decoder import attention_decoder
-from fastrnn.ops.lstm import State
 from fastrnn.ops.masked_softmax import masked_softmax
+from fastrnn.ops.rnn.functional import State
 from fastrnn.ops.vocab_cross_entropy import vocab_cross_entropy
 from fastrnn.ragged import Ragged
 

@@ -1,0 +1,206 @@
+// One step of the attentional decoder for the hypotheses of a beam search, and their logits. Each
+// slot with a token gets a row, which continues the row that its parent had in the last step:
+//
+//   h, c = cell(embedding[token] W_x^T + o W_o^T + h W_hh^T + b, c)    where W_ih = [W_x, W_o]
+//   o = tanh(softmax(keys h) values + h W_c^T)                         logits = o W_v^T
+//
+// Rows with the same parent, or the same token, share that term of the cell's input. Threads own
+// columns of the products, so that each weight is read once however few the rows are, and they own
+// sentences in the attention.
+#include "cpu/attention/matmuls.h"
+#include "cpu/attention/softmax.h"
+#include "cpu/rnn/team.h"
+#include "cpu/runtime/partition.h"
+
+namespace fastrnn {
+namespace {
+
+struct StepParams {
+  const Args& args;
+  int threads = args["threads"];
+  int64_t batch = args["batch"], width = args["width"], capacity = args["capacity"];
+  int64_t words = args["words"], embed = args["embed"], hidden = args["hidden"];
+  const int64_t *parents = args["parents"], *tokens = args["tokens"];  // [batch, width]
+  const int64_t* earlier_offsets = args["earlier_offsets"];            // [batch + 1], of the rows.
+  int64_t* offsets = args["offsets"];
+  TokenRows sources{args["source_offsets"], nullptr, batch, 0, args["source_rows"]};
+  const float *keys = args["keys"], *values = args["values"];  // [source_rows, H]
+  const float* embedding = args["embedding"];                  // [words, E]
+  const float *weight_ih = args["weight_ih"], *weight_hh = args["weight_hh"];
+  const float *bias_ih = args["bias_ih"], *bias_hh = args["bias_hh"];  // [4H]
+  const float* weight_combine = args["weight_combine"];                // [H, H]
+  const float* weight_vocab = args["weight_vocab"];                    // [words, H]
+  const float* earlier = args["earlier"];  // [capacity, 3H]: o, h and c.
+  float* state = args["state"];
+  float* logits = args["logits"];  // [capacity, words]
+};
+
+enum Part { kOutput, kHidden, kCell, kParts };
+
+// The rows' indices, each value once: that of row r is values[places[r]].
+struct Distinct {
+  std::vector<int64_t> values, places;
+
+  explicit Distinct(std::vector<int64_t> indices) : values(indices), places(std::move(indices)) {
+    std::ranges::sort(values);
+    values.erase(std::unique(values.begin(), values.end()), values.end());
+    for (int64_t& place : places) place = std::ranges::lower_bound(values, place) - values.begin();
+  }
+};
+
+class Step {
+ public:
+  Step(const StepParams& p, std::vector<int64_t> parents, std::vector<int64_t> tokens)
+      : p_(p),
+        rows_(tokens.size()),
+        parents_(std::move(parents)),
+        tokens_(std::move(tokens)),
+        z_stride_(padded_stride(kGates * round_up(p.hidden, kLanes))),
+        arena_([&](Arena& arena) {
+          from_parents_ = arena.take<float>(parents_.values.size() * z_stride_);
+          from_tokens_ = arena.take<float>(tokens_.values.size() * z_stride_);
+        }) {}
+
+  void advance_cells(Range units) const {
+    const int64_t hidden = p_.hidden, fed = p_.embed + hidden;
+    const int64_t columns = kGates * round_up(units.size(), kLanes), first = kGates * units.begin;
+    const auto gates = [&](const float* weight, int64_t stride) {
+      return GateRows<float>{weight, stride, hidden, units};
+    };
+    const auto earlier = [&](Part part) {
+      return Matrix<const float>{p_.earlier + part * hidden, kParts * hidden,
+                                 parents_.values.data()};
+    };
+    const auto by_parent = rows_of(from_parents_ + first, z_stride_);
+    const auto by_token = rows_of(from_tokens_ + first, z_stride_);
+    const int64_t parents = parents_.values.size(), tokens = tokens_.values.size();
+    const Matrix<const float> embedded{p_.embedding, p_.embed, tokens_.values.data()};
+    multiply(tokens, columns, p_.embed, ByRows{embedded}, ByColumns{gates(p_.weight_ih, fed)},
+             by_token, no_addend);
+    multiply(parents, columns, hidden, ByRows{earlier(kOutput)},
+             ByColumns{gates(p_.weight_ih + p_.embed, fed)}, by_parent, no_addend);
+    multiply(parents, columns, hidden, ByRows{earlier(kHidden)},
+             ByColumns{gates(p_.weight_hh, hidden)}, by_parent, by_parent);
+
+    for (int64_t row = 0; row < rows_; ++row) {
+      const float *a = by_parent(parents_.places[row]), *b = by_token(tokens_.places[row]);
+      const float* cell = earlier(kCell)(parents_.places[row]);
+      float *h = state(kHidden)(row), *next_cell = state(kCell)(row);
+      for (int64_t unit = units.begin; unit < units.end; unit += kLanes, a += kPanel, b += kPanel) {
+        const int64_t count = units.end - unit;
+        const auto z = [&](int gate) {
+          const int64_t at = gate * hidden + unit;
+          return load(a + gate * kLanes) + load(b + gate * kLanes) +
+                 (load(p_.bias_ih + at, count) + load(p_.bias_hh + at, count));
+        };
+        Gates<Vec> opened{z(0), z(1), z(2), z(3)};
+        Vec c = load(cell + unit, count);
+        advance_cell<VectorMath>(opened, c, Peepholes<Vec>{});
+        store(next_cell + unit, c, count);
+        store(h + unit, opened.o, count);
+      }
+      // A second pass: as one, the chain of dependent instructions is too long to overlap the next.
+      for (int64_t unit = units.begin; unit < units.end; unit += kLanes) {
+        const int64_t count = units.end - unit;
+        const Vec o = load(h + unit, count), c = load(next_cell + unit, count);
+        store(h + unit, hidden_state<VectorMath>(o, c), count);
+      }
+    }
+  }
+
+  // out = the rows' `part` times these rows of `weight`.
+  void project(Part part, const float* weight, Range columns, Matrix<float> out) const {
+    out.data += columns.begin;
+    multiply(rows_, columns.size(), p_.hidden, ByRows{state(part)},
+             ByColumns{rows_of(weight + columns.begin * p_.hidden, p_.hidden)}, out, no_addend);
+  }
+
+  // Adds the context to the outputs of these sentences, and squashes them.
+  void attend(Range sentences) const {
+    const int64_t hidden = p_.hidden, stride = round_up(p_.sources.longest(), kLanes);
+    const Scratch<float> scores(kFewRows * stride);
+    const auto weights = rows_of(scores.data(), stride);
+    for (int64_t i = sentences.begin; i < sentences.end; ++i) {
+      const int64_t at = p_.sources.begin(i) * hidden, length = p_.sources.length(i);
+      for (int64_t first = p_.offsets[i]; first < p_.offsets[i + 1]; first += kFewRows) {
+        const int rows = std::min(kFewRows, p_.offsets[i + 1] - first);
+        const Matrix<float> outputs = state(kOutput, first);
+        inner<float>(rows, length, hidden, state(kHidden, first), {p_.keys + at, hidden},
+                     {scores.data(), stride});
+        softmax_group(
+            rows, [&](int) { return length; }, weights,
+            [&](int r, int64_t j) { return load(weights(r) + j, length - j); },
+            [&](int r, int64_t j, Vec weight) { store(weights(r) + j, weight); });
+        mix<float>(rows, length, hidden, {scores.data(), stride, 1}, {p_.values + at, hidden},
+                   outputs, true);
+        for (int r = 0; r < rows; ++r) {
+          for (int64_t j = 0; j < hidden; j += kLanes) {
+            store(outputs(r) + j, tanh(load(outputs(r) + j, hidden - j)), hidden - j);
+          }
+        }
+      }
+    }
+  }
+
+  Matrix<float> state(Part part, int64_t first_row = 0) const {
+    return {p_.state + (first_row * kParts + part) * p_.hidden, kParts * p_.hidden};
+  }
+
+ private:
+  const StepParams& p_;
+  const int64_t rows_;
+  const Distinct parents_, tokens_;
+  const int64_t z_stride_;
+  float *from_parents_, *from_tokens_;
+  Arena arena_;
+};
+
+// Returns the number of rows.
+FASTRNN_KERNEL(decoder_step_forward) {
+  const StepParams p{args};
+  p.sources.require_sound();
+  std::vector<int64_t> parents, tokens;
+  p.offsets[0] = 0;
+  for (int64_t i = 0; i < p.batch; ++i) {
+    for (int64_t slot = i * p.width; slot < (i + 1) * p.width && p.tokens[slot] >= 0; ++slot) {
+      const int64_t parent = p.earlier_offsets[i] + p.parents[slot];
+      require_in_bounds(0 <= parent && parent < p.capacity && p.tokens[slot] < p.words);
+      parents.push_back(parent);
+      tokens.push_back(p.tokens[slot]);
+    }
+    p.offsets[i + 1] = tokens.size();
+  }
+  const int64_t rows = tokens.size();
+  require_in_bounds(rows <= p.capacity);
+  if (rows == 0) return 0;
+
+  const Step step(p, std::move(parents), std::move(tokens));
+  const int threads = (rows + 4) * p.hidden * (p.words + 9 * p.hidden) < 1 << 19 ? 1 : p.threads;
+  const auto in_parallel = [&](auto body) {
+    parallel(threads, [&](int rank, int ranks) {
+      const FlushDenormals flushing;
+      body(rank, ranks);
+    });
+  };
+  in_parallel([&](int rank, int ranks) {
+    const Range units = share_in_vectors(p.hidden, rank, ranks);
+    if (units.size() > 0) step.advance_cells(units);
+  });
+  in_parallel([&](int rank, int ranks) {
+    step.project(kHidden, p.weight_combine, share_in_vectors(p.hidden, rank, ranks),
+                 step.state(kOutput));
+  });
+  in_parallel([&](int rank, int ranks) {
+    step.attend(
+        share_by_work(p.batch, [&](int64_t i) { return 8 * p.offsets[i] + i; }, rank, ranks));
+  });
+  prefer_huge_pages(p.logits, rows * p.words * sizeof(float));
+  in_parallel([&](int rank, int ranks) {
+    step.project(kOutput, p.weight_vocab, share_in_vectors(p.words, rank, ranks),
+                 {p.logits, p.words});
+  });
+  return rows;
+}
+
+}  // namespace
+}  // namespace fastrnn

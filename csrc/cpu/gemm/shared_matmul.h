@@ -1,0 +1,73 @@
+// Large products that all threads share, each taking one block of the result.
+#pragma once
+
+#include "cpu/gemm/matmul.h"
+
+namespace fastrnn {
+
+// A thread's place in a grid over a result. Blocks are near square, to pack and read least.
+class Block {
+ public:
+  Block(int64_t rows, int64_t columns, int rank, int threads) {
+    for (int parts = 2; parts <= threads; ++parts) {
+      if (threads % parts == 0 && parts * across_ * rows <= columns * threads) across_ = parts;
+    }
+    column_ = rank % across_;
+    rows_ = share(rows, rank / across_, threads / across_);
+  }
+
+  Range rows() const { return rows_; }
+
+  // Of the result, or of one of several that lie side by side in it.
+  Range columns(int64_t count) const { return share_in_vectors(count, column_, across_); }
+
+ private:
+  int across_ = 1, column_;
+  Range rows_;
+};
+
+// out = the sum over tokens t from `first` on of outer(left(t), right(t)). Skipped if out is null.
+template <class Right>
+struct OuterSum {
+  RowsOf<float> out;
+  Right right;
+  int64_t columns, first;
+};
+
+template <class Right>
+OuterSum(RowsOf<float>, Right, int64_t, int64_t) -> OuterSum<Right>;
+
+// The left operand is transposed this many tokens at a time. Read where it lies, it would take
+// another cache line at every step of the innermost loop, and cost a sixth of the rate.
+constexpr int64_t kOuterTokens = 240;
+
+// One block of several sums with the same `left`. `space` holds kOuterTokens floats for each row.
+template <class... Right>
+void sum_outer_products(bool paired, const Block& block, RowsOf<float> left, int64_t tokens,
+                        float* space, const OuterSum<Right>&... sums) {
+  if (!(sums.out.data || ...)) return;
+  constexpr int64_t kRowsAtOnce = 64;
+  const Range rows = block.rows();
+  const int64_t layers = std::max<int64_t>(ceil_div(tokens, kOuterTokens), 1);
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    const Range part = share(tokens, layer, layers);
+    const int64_t stride = round_up(part.size(), kLanes);
+    for (int64_t row = rows.begin; row < rows.end; row += kRowsAtOnce) {
+      pack_panel(ByColumns{left}, {row, std::min(row + kRowsAtOnce, rows.end)}, part,
+                 space + (row - rows.begin) * stride);
+    }
+    const auto add = [&](const auto& sum) {
+      if (!sum.out.data) return;
+      const Range columns = block.columns(sum.columns);
+      const int64_t first = std::clamp(sum.first, part.begin, part.end);
+      const auto out = rows_of(sum.out(rows.begin) + columns.begin, sum.out.stride);
+      multiply(paired, rows.size(), columns.size(), part.end - first,
+               ByRows{rows_of(space + first - part.begin, stride)},
+               ByRows{[&](int64_t t) { return sum.right(first + t) + columns.begin; }}, out,
+               [&](int64_t i) { return layer ? out(i) : nullptr; });
+    };
+    (add(sums), ...);
+  }
+}
+
+}  // namespace fastrnn

@@ -1,0 +1,63 @@
+"""Each barrier and wait of the GPU's LSTM is needed: the emulator fails the kernel without it."""
+
+import re
+
+import pytest
+import torch
+
+from fastrnn._comparison import verify
+from fastrnn.kernels import rnn as kernels
+from tests.conftest import HAS_GPU, Backend
+from tests.support import ROOT
+from tests.support.cases.lstm import lstm_case
+from tests.support.emulator import Card, emulate
+
+pytestmark = pytest.mark.skipif(HAS_GPU, reason="Triton interprets only where there is no GPU")
+
+SYNCHRONISES = re.compile(r"\b(sync_\w+|wait_for_\w+(<.*>)?|signal_counter|expect_bytes)\(")
+
+# (variant, card, hidden size, lengths, layout): between them they reach every site.
+RUNS = [
+    ("block", "H100", 20, [3, 2], 0),
+    ("cluster", "H100", 100, [4, 3], 0),
+    ("group", "A100", 40, [3, 2], 0),
+    ("step", Card(80, 1, 99 * 1024), 130, [2], 0),
+    ("block", Card(80, 1, 99 * 1024), 1, [2] * 257, 0),
+    ("group", "A100", 40, [3] * 9, 16),
+]
+
+
+def sites_in(pattern):
+    """The "file:line" of every barrier and wait in these CUDA sources."""
+    return {
+        f"{path.name}:{number}"
+        for path in (ROOT / "csrc/cuda").glob(pattern)
+        for number, line in enumerate(path.read_text().splitlines(), 1)
+        if SYNCHRONISES.search(line)
+    }
+
+
+def passes(case, dtype, card, seed, omit=-1):
+    with Backend("emulated").active(), emulate(card, seed, omit) as emulator:
+        try:
+            verify(case.function, case.args(), dtype, "cpu")
+        except (RuntimeError, AssertionError):
+            return False, emulator.sites
+    return True, emulator.sites
+
+
+def test_every_barrier_is_needed(monkeypatch):
+    needed = set()
+    for variant, card, hidden, lengths, layout in RUNS:
+        monkeypatch.setattr(kernels, "LAYOUT", layout)
+        dtype = torch.float16 if layout else torch.float32
+        monkeypatch.setenv("FASTRNN_LSTM_VARIANT", variant)
+        case = lstm_case("", 2, hidden, lengths, "ragged", directions=1)
+        sound, sites = passes(case, dtype, card, seed=1)
+        assert sound, variant
+        for number, site in sites.items():
+            if site not in needed and any(
+                not passes(case, dtype, card, s, number)[0] for s in (1, 3, 0)
+            ):
+                needed.add(site)
+    assert needed == sites_in("rnn/*")

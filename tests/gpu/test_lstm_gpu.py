@@ -1,0 +1,387 @@
+"""Each variant of the GPU LSTM, on a GPU or in the emulator: values, precision and addressing."""
+
+from contextlib import nullcontext
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import fastrnn
+from fastrnn import Ragged
+from fastrnn._comparison import placed, relative_error, results_and_gradients, tensors_in
+from fastrnn.kernels import rnn as kernels
+from fastrnn.ops.rnn.layer import lstm_layer
+from fastrnn.reference.rnn import Layer
+from tests.conftest import GPU_BACKEND, HAS_GPU, backend_fixture
+from tests.support.cases.lstm import lstm_case, make_weights, spread
+from tests.support.emulator import Card, emulate
+from tests.support.emulator.build import native
+
+gpu = backend_fixture([GPU_BACKEND])
+described = pytest.mark.skipif(HAS_GPU, reason="needs the emulator")
+
+VARIANTS = ["step", "block", "cluster", "group"]
+# The dtype, and the error bound that docs/gpu.md states.
+PRECISIONS = {
+    "strict": (torch.float32, 1e-5),
+    "tf32": (torch.float32, 4e-3),
+    "float16": (torch.float16, 4e-3),
+    "bfloat16": (torch.bfloat16, 2e-2),
+}
+EVERYTHING = {"resets": True, "peepholes": True, "return_cells": True}
+# Too small for more than one group, so that the jobs take several launches.
+SMALL_CARD = Card(80, 3, 163 * 1024)
+
+
+@pytest.fixture
+def force(gpu, monkeypatch):
+    """Sets the variant, the precision and the layout, and returns the dtype and its bound."""
+
+    def apply(variant, precision, layout=0):
+        if HAS_GPU and not kernels.can_run(variant, 1, torch.float16, gpu.device):
+            pytest.skip(f"this device has no {variant}s")
+        dtype, bound = PRECISIONS[precision]
+        monkeypatch.setenv("FASTRNN_LSTM_VARIANT", variant)
+        monkeypatch.setattr(kernels, "LAYOUT", layout)
+        switch = "tf32" if precision == "tf32" else "ieee"
+        monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", switch)
+        return dtype, bound
+
+    return apply
+
+
+def schedule(seed, card="H100"):
+    return nullcontext() if HAS_GPU else emulate(card, seed)
+
+
+def expected_of(function, args, dtype):
+    with fastrnn.backend("reference"):
+        return results_and_gradients(function, placed(args, torch.float64, "cpu"), dtype)
+
+
+def errors(function, args, dtype, device):
+    """Of each result and gradient, as a share of its largest entry, however small that is."""
+    args = placed(args, dtype, device)
+    actual, found = results_and_gradients(function, args, dtype), {}
+    for name, wanted in expected_of(function, args, dtype).items():
+        scale = wanted.detach().abs().max().clamp(min=1e-300) if wanted.numel() else 1
+        found[name] = relative_error(actual[name].double() / scale, wanted / scale)
+    return found
+
+
+def assert_within(bound, function, args, dtype, device):
+    found = errors(function, args, dtype, device)
+    assert {name: error for name, error in found.items() if error > bound} == {}
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_error_bounds(gpu, force, variant, precision):
+    dtype, bound = force(variant, precision)
+    case = lstm_case("", 24, 48, [40, 23, 40], "ragged", directions=1)
+    assert_within(bound, case.function, case.args(), dtype, gpu.device)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_schedules(gpu, force, variant, seed):
+    dtype, bound = force(variant, ("strict", "tf32")[seed // 2])
+    case = lstm_case("", 5, 41, [*spread(10, 5), *[0] * 8], **EVERYTHING)
+    with schedule(seed, SMALL_CARD if variant == "group" else "H100"):
+        assert_within(bound, case.function, case.args(), dtype, gpu.device)
+
+
+# Either side of an octet, a strip, a chunk, a block, and of what the registers hold.
+@pytest.mark.parametrize(
+    ("variant", "precision", "sizes"),
+    [
+        ("step", "strict", [1, 9, 31, 33, 130]),
+        ("step", "tf32", [8, 17, 32, 127, 257]),
+        ("block", "strict", [1, 7, 16, 17, 25, 63, 64]),
+        ("block", "tf32", [8, 9, 33, 64, 65, 96, 97, 127, 128]),
+        ("cluster", "strict", [1, 65, 96, 97, 129, 256]),
+        ("cluster", "tf32", [64, 65, 255, 257, 300, 385, 512]),
+        ("group", "strict", [1, 65, 97, 129, 300]),
+        ("group", "tf32", [63, 256, 257, 513]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_hidden_sizes(gpu, force, variant, precision, sizes):
+    dtype, bound = force(variant, precision)
+    for hidden in sizes:
+        if HAS_GPU and not kernels.can_run(variant, hidden, dtype, gpu.device):
+            continue
+        case = lstm_case("", 3, hidden, [3, 1], "ragged", directions=1)
+        with schedule(hidden):
+            assert_within(bound, case.function, case.args(), dtype, gpu.device)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_batch_sizes(gpu, force, variant):
+    dtype, bound = force(variant, "tf32")
+    for batch in (1, 7, 8, 9, 33, 65):
+        case = lstm_case("", 2, 9, spread(batch, 3, 1), "packed")
+        with schedule(batch):
+            assert_within(bound, case.function, case.args(), dtype, gpu.device)
+
+
+@pytest.mark.parametrize("precision", ["strict", "tf32"])
+@pytest.mark.parametrize("arrangement", [1, 2, 3, 4])
+def test_every_arrangement_of_the_step_kernel(gpu, force, arrangement, precision):
+    dtype, bound = force("step", precision, arrangement)
+    for hidden, batch in ((260, 9), (70, 63)):
+        case = lstm_case("", 3, hidden, spread(batch, 2), "ragged", directions=1)
+        with schedule(1):
+            if kernels.can_run("step", hidden, dtype, gpu.device):
+                assert_within(bound, case.function, case.args(), dtype, gpu.device)
+
+
+@pytest.mark.parametrize("warps", [4, 8])
+@pytest.mark.parametrize("variant", ["cluster", "group"])
+def test_blocks_of_four_and_eight_warps(gpu, force, variant, warps):
+    dtype, bound = force(variant, "tf32", warps)
+    case = lstm_case("", 3, 250 + 6 * warps * (variant == "group"), [2, 3], "ragged", directions=1)
+    with schedule(1):
+        assert kernels.plan(250, 2, 3, dtype=dtype, device=gpu.device).warps == warps
+        assert_within(bound, case.function, case.args(), dtype, gpu.device)
+
+
+# One tile, two, and two with a third alone; weights in registers, and in shared memory too.
+@pytest.mark.parametrize(
+    ("hidden", "batch", "directions"),
+    [(1, 3, 1), pytest.param(70, 19, 2, marks=pytest.mark.core), (33, 16, 1), (545, 9, 1)],
+)
+def test_groups_with_two_tiles(gpu, force, hidden, batch, directions):
+    dtype, bound = force("group", "tf32", 16)
+    case = lstm_case("", 3, hidden, spread(batch, 3), directions=directions, **EVERYTHING)
+    with schedule(hidden + batch, "H100" if hidden > 100 else Card(80, 7, 163 * 1024)):
+        assert kernels.plan(hidden, batch, 3, dtype=dtype, device=gpu.device).tiles == 2
+        assert_within(bound, case.function, case.args(), dtype, gpu.device)
+
+
+@described
+def test_a_refused_group_falls_back_to_the_step_kernel(gpu, force):
+    dtype, bound = force("group", "tf32")
+    case = lstm_case("", 3, 40, spread(9, 3))
+    with emulate(Card(80, 108, 163 * 1024, refuses_cooperation=True)) as emulator:
+        assert_within(bound, case.function, case.args(), dtype, gpu.device)
+    assert any(site.startswith("lstm_patch.cuh") for site in emulator.sites.values())
+
+
+def cached_layer(device, lengths, cached_tokens):
+    x, weights = torch.randn(4, 3, 2, device=device), [w.to(device) for w in make_weights(2, 5)[0]]
+    lengths = lengths and torch.tensor(lengths, device=device)
+    tensors = (x, None, None, None, weights, lengths, None, None, None, None)
+    return Layer(*tensors, 3, 4, False, 1, False, cached_tokens=cached_tokens)
+
+
+@pytest.mark.parametrize("cached_tokens", [5, 12, 15])
+def test_the_whole_cache_is_written(gpu, cached_tokens):
+    assert lstm_layer(cached_layer(gpu.device, [4, 0, 1], cached_tokens))[-1].isfinite().all()
+
+
+@described
+@pytest.mark.parametrize("lengths", [[4, 0, 2], None])
+def test_a_false_bound_on_the_tokens_is_refused(gpu, lengths):
+    with pytest.raises((IndexError, ValueError)):
+        lstm_layer(cached_layer(gpu.device, lengths, cached_tokens=5))
+
+
+def test_a_loose_bound_on_the_tokens_changes_only_rounding(gpu):
+    def gradients(cached_tokens):
+        def function(x, weights, lengths):
+            tensors = (x, None, None, None, weights, lengths, None, None, None, None)
+            return lstm_layer(Layer(*tensors, 60, 20, False, 1, False, False, cached_tokens))[0]
+
+        return results_and_gradients(function, args, torch.float32)
+
+    args = (torch.randn(20, 60, 2), make_weights(2, 3)[0], torch.full((60,), 9))
+    args = placed(args, torch.float32, gpu.device)
+    tight, loose = gradients(540), gradients(1200)
+    assert max(relative_error(loose[name], tight[name]) for name in tight) < 1e-5
+
+
+def test_a_misaligned_cache_is_accepted(gpu):
+    layer = cached_layer(gpu.device, None, cached_tokens=12)
+    out, *_, cache = lstm_layer(layer)
+    shifted = cache.new_empty(cache.numel() + 1)[1:].view_as(cache).copy_(cache)
+    rest = (out, None, None, None, [True] + [False] * 7)
+    found = [torch.ops.fastrnn.lstm_layer_backward(*layer, c, *rest) for c in (cache, shifted)]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_more_rows_than_32_bits_number_are_refused(gpu, monkeypatch):
+    monkeypatch.setattr(kernels, "_MOST_ROWS", 11)
+    with pytest.raises(ValueError, match="at most 11 tokens"):
+        lstm_layer(cached_layer(gpu.device, None, cached_tokens=0))
+
+
+@pytest.mark.parametrize("form", ["lengths", "ragged", "packed"])
+def test_more_sequences_than_one_sort_takes(gpu, form):
+    case = lstm_case("", 2, 3, spread(521, 2, form == "packed"), form, directions=1, resets=True)
+    assert_within(1e-5, case.function, case.args(), torch.float32, gpu.device)
+
+
+def test_more_packed_steps_than_one_upload_takes(gpu):
+    case = lstm_case("", 1, 1, [1003, 998], "packed", directions=1)
+    assert_within(1e-5, case.function, case.args(), torch.float32, gpu.device)
+
+
+class ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor, factor):
+        ctx.factor = factor
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * torch.as_tensor(ctx.factor).to(grad), None
+
+
+@pytest.mark.parametrize("precision", ["strict", "tf32", "bfloat16"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_tiny_and_huge_gradients_keep_their_accuracy(gpu, force, variant, precision):
+    dtype, bound = force(variant, precision)
+
+    def function(tiny, huge, weights):
+        x = torch.stack([tiny, huge], dim=1)  # Neighbours in a tile, each judged on its own.
+        return ScaleGradient.apply(fastrnn.lstm(x, weights)[0], [[1e-12], [1e12]])
+
+    args = (*torch.randn(2, 6, 5), make_weights(5, 40))
+    assert_within(bound, function, args, dtype, gpu.device)
+
+
+@pytest.mark.parametrize("precision", ["strict", "tf32", "bfloat16"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_operands_beyond_float16s_range(gpu, force, variant, precision):
+    dtype, bound = force(variant, precision)
+
+    def function(x, weights, hx):
+        return fastrnn.lstm(x, weights, hx)[0]
+
+    # The product stays near one, so that saturated gates cannot hide an error.
+    for factor, steps in ((1e-12, 3), (1e12, 1)):
+        weights, (h0, c0) = make_weights(5, 40), torch.randn(2, 1, 3, 40)
+        weights[0][1] *= factor
+        args = (torch.randn(steps, 3, 5), weights, (h0 / factor, c0))
+        assert_within(bound, function, args, dtype, gpu.device)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_huge_state_mask_does_not_overflow(gpu, force, variant):
+    dtype, bound = force(variant, "strict")
+
+    def function(x, weights, keep):
+        mask = 1e9 * keep.to(x.dtype)
+        layer = Layer(
+            x, None, None, None, weights, None, None, None, None, mask, 2, 4, False, 1, False
+        )
+        return lstm_layer(layer._replace(cached_tokens=8))[0]
+
+    (weights,) = make_weights(3, 20)
+    weights[1] *= 1e-9
+    args = (torch.randn(4, 2, 3), weights, torch.rand(1, 2, 20) < 0.5)
+    assert_within(bound, function, args, dtype, gpu.device)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_nan_stays_in_its_sequence_and_ends_at_a_reset(gpu, force, variant):
+    dtype, bound = force(variant, "tf32")
+    x, resets = torch.randn(4, 3, 2), torch.zeros(4, 3, dtype=torch.bool)
+    x[0, 1], resets[2, 1] = torch.nan, True
+    args = placed((x, make_weights(2, 11), resets), dtype, gpu.device)
+    with torch.no_grad():
+        actual = fastrnn.lstm(*args[:2], resets=args[2])[0]
+        with fastrnn.backend("reference"):
+            expected = fastrnn.lstm(*args[:2], resets=args[2])[0]
+    assert actual.isnan().any(2).nonzero().tolist() == [[0, 1], [1, 1]]
+    assert relative_error(actual, expected) < bound
+
+
+def in_spans(case, args, inference_bytes):
+    """The results with this much room, and how many spans the emulator saw."""
+    gemms = (lambda _: 0) if HAS_GPU else native().emulator_gemms
+    before = gemms({})
+    with torch.no_grad(), patch.object(kernels, "INFERENCE_BYTES", inference_bytes):
+        results = tensors_in(case.function(*args))
+    return results, (gemms({}) - before) / len(args[1])  # Each direction has one in each span.
+
+
+@pytest.mark.parametrize("form", ["dense", "lengths", "ragged", "packed"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_inference_in_spans_of_time(gpu, force, variant, form):
+    dtype, bound = force(variant, "strict")
+    lengths = [7] * 3 if form == "dense" else [7, form == "packed", 3, 4]
+    case = lstm_case("", 3, 10, lengths, form, **EVERYTHING)
+    args = placed(case.args(), dtype, gpu.device)
+    actual, spans = in_spans(case, args, 3 * len(lengths) * (2 * 10 * 16 + 3 * 4))
+    assert HAS_GPU or spans == (3 if form in ("dense", "lengths") else 2)
+    expected = expected_of(case.function, args, dtype)
+    for i, result in enumerate(actual):
+        assert relative_error(result, expected[f"result {i}"]) < bound
+
+
+@pytest.mark.parametrize("form", ["lengths", "ragged"])
+def test_preprojected_input_in_spans_of_time(gpu, force, form):
+    dtype, bound = force("auto", "strict")
+    case = lstm_case("", 2 * 4 * 10, 10, [7, 0, 3, 4], form, preprojected=True)
+    args = placed(case.args(), dtype, gpu.device)
+    (out, *_), _ = in_spans(case, args, 3 * 4 * 2 * 10 * 16)
+    assert relative_error(out, expected_of(case.function, args, dtype)["result 0"]) < bound
+
+
+def test_wide_inputs_count_against_the_memory_of_inference(gpu, force):
+    dtype, bound = force("auto", "strict")
+    case = lstm_case("", 400, 1, [8, 5], directions=1)
+    args = placed(case.args(), dtype, gpu.device)
+    (out, *_), spans = in_spans(case, args, 3 * 2 * (16 + 400 * 4))
+    assert HAS_GPU or spans == 3
+    assert relative_error(out, expected_of(case.function, args, dtype)["result 0"]) < bound
+
+
+@pytest.mark.parametrize("form", ["ragged", "packed"])
+def test_one_long_sequence_takes_few_spans(gpu, force, form):
+    dtype, bound = force("auto", "strict")
+    case = lstm_case("", 3, 10, [1] * 19 + [60], form, directions=1)
+    args = placed(case.args(), dtype, gpu.device)
+    (out, *_), spans = in_spans(case, args, 40 * (10 * 16 + 3 * 4))  # Two steps' worth.
+    assert HAS_GPU or 1 < spans < 10
+    assert relative_error(out, expected_of(case.function, args, dtype)["result 0"]) < bound
+
+
+@described
+@pytest.mark.parametrize("steps", [-1, 0, 2])
+def test_a_false_bound_on_the_steps_is_refused(gpu, steps):
+    layer = cached_layer(gpu.device, None, cached_tokens=0)
+    ragged = {"x": layer.x.view(12, 2), "offsets": torch.tensor([0, 10, 11, 12]), "steps": steps}
+    with pytest.raises(ValueError):
+        lstm_layer(layer._replace(**ragged))
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("name", ["lengths", "ragged"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_cuda_graph_replays_new_lengths(gpu, force, variant, name):
+    dtype, bound = force(variant, "strict")
+    x, weights = placed((torch.randn(9, 5), make_weights(5, 40, 1, 2)), dtype, gpu.device)
+    first, second = ([3, 1, 2], [0, 3, 3]) if name == "lengths" else ([0, 2, 6, 9], [0, 4, 5, 9])
+    rows = torch.tensor(first, device=gpu.device)
+
+    def step():
+        if name == "lengths":
+            out = fastrnn.lstm(x.view(3, 3, 5), weights, lengths=rows, bidirectional=True)[0]
+        else:
+            out = fastrnn.lstm(Ragged(x, rows, 4), weights, bidirectional=True)[0].values
+        return out.detach(), *torch.autograd.grad(out.square().sum(), [x, weights[0][1]])
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()  # Compiles the products.
+    with torch.cuda.graph(graph, stream=stream):
+        replayed = step()
+    rows.copy_(torch.tensor(second))
+    graph.replay()
+    for actual, expected in zip(replayed, step(), strict=True):
+        assert relative_error(actual, expected) < bound

@@ -1,0 +1,209 @@
+"""Every op fits PyTorch: the dispatcher, the compiler, export, transforms and autocast."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fastrnn
+from fastrnn._comparison import TOLERANCE, placed, relative_error, results_and_gradients, tensors_in
+from tests.conftest import DEVICE
+from tests.support.cases import all_cases
+
+CORE = {name: case for name, case in all_cases().items() if case.core}
+
+
+@pytest.fixture(params=CORE)
+def case(request):
+    return CORE[request.param]
+
+
+def assert_agree(actual, expected, dtype=torch.float32):
+    pairs = zip(tensors_in(actual), tensors_in(expected), strict=True)
+    assert max(relative_error(*pair) for pair in pairs) <= TOLERANCE[dtype]
+
+
+def as_function_of_leaves(case, dtype=torch.float32, device=DEVICE):
+    """The case as a function from its differentiable tensors to its floating-point results."""
+    flat, structure = pytree.tree_flatten(placed(case.args(), dtype, device))
+    slots = [i for i, leaf in enumerate(flat) if getattr(leaf, "requires_grad", False)]
+
+    def function(*leaves):
+        given = dict(zip(slots, leaves, strict=True))
+        args = structure.unflatten([given.get(i, leaf) for i, leaf in enumerate(flat)])
+        return tuple(y for y in tensors_in(case.function(*args)) if y.is_floating_point())
+
+    return function, tuple(flat[i] for i in slots)
+
+
+def loss_of(function):
+    return lambda *leaves: sum(y.nan_to_num(0, 0, 0).sin().sum() for y in function(*leaves))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fastrnn":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+def recorded_calls(case, device=DEVICE):
+    with Recorder() as recorder:
+        args = placed(case.args(), torch.float32, device)
+        results_and_gradients(case.function, args, torch.float32)
+    return recorder.calls
+
+
+def test_core_cases_reach_every_op():
+    reached = {op.name() for case in CORE.values() for op, _ in recorded_calls(case)}
+    defined = {name for name in torch._C._dispatch_get_all_op_names() if "fastrnn::" in name}
+    assert reached == defined
+
+
+def test_opcheck(case):
+    for op, args in recorded_calls(case):
+        forward = "backward" not in op.name()
+        args = pytree.tree_map_only(
+            torch.Tensor,
+            lambda t, forward=forward: t.detach().requires_grad_(forward and t.requires_grad),
+            args,
+        )
+        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+
+
+def test_dispatcher_route_equals_direct_route(case):
+    args = placed(case.args(), torch.float32, DEVICE)
+    direct = results_and_gradients(case.function, args, torch.float32)
+    with Recorder():
+        dispatched = results_and_gradients(case.function, args, torch.float32)
+    torch.testing.assert_close(dispatched, direct, rtol=0, atol=0)
+
+
+def test_gradcheck_of_reference(case):
+    function, leaves = as_function_of_leaves(case, torch.float64, "cpu")
+    assert torch.autograd.gradcheck(loss_of(function), leaves, fast_mode=True)
+
+
+def test_second_derivative(case):
+    function, leaves = as_function_of_leaves(case)
+
+    def curvature():
+        options = {"materialize_grads": True}
+        first = torch.autograd.grad(
+            loss_of(function)(*leaves), leaves, create_graph=True, **options
+        )
+        return torch.autograd.grad(sum(g.square().sum() for g in first), leaves, **options)
+
+    actual = curvature()
+    with fastrnn.backend("reference"):
+        assert_agree(actual, curvature())
+
+
+def test_forward_mode_and_func_grad_agree_with_backward(case):
+    function, leaves = as_function_of_leaves(case)
+    loss = loss_of(function)
+    grads = torch.autograd.grad(loss(*leaves), leaves, materialize_grads=True)
+    plain = tuple(leaf.detach() for leaf in leaves)
+    assert_agree(torch.func.grad(loss, tuple(range(len(plain))))(*plain), grads)
+    slope = sum(grad.square().sum() for grad in grads)
+    assert_agree(torch.func.jvp(loss, plain, grads)[1], slope)
+    with forward_ad.dual_level():
+        dual = loss(*map(forward_ad.make_dual, plain, grads))
+        assert_agree(forward_ad.unpack_dual(dual).tangent, slope)
+
+
+def test_vmap(case):
+    function, leaves = as_function_of_leaves(case)
+    stacked = [torch.stack([leaf, -leaf]).detach() for leaf in leaves]
+    batched = torch.func.vmap(function)(*stacked)
+    for i in range(2):
+        assert_agree([y[i] for y in batched], function(*(leaf[i] for leaf in stacked)))
+
+
+def test_backward_twice_through_one_graph(case):
+    function, leaves = as_function_of_leaves(case)
+    loss = loss_of(function)(*leaves)
+    first = torch.autograd.grad(loss, leaves, retain_graph=True, materialize_grads=True)
+    second = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_each_gradient_alone(case):
+    function, leaves = as_function_of_leaves(case)
+    together = torch.autograd.grad(loss_of(function)(*leaves), leaves, materialize_grads=True)
+    for i, leaf in enumerate(leaves):
+        loss = loss_of(function)(*(t if t is leaf else t.detach() for t in leaves))
+        if loss.requires_grad:
+            assert_agree(torch.autograd.grad(loss, leaf, materialize_grads=True), together[i])
+        else:
+            assert not together[i].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast(case, dtype):
+    args = placed(case.args(), torch.float32, DEVICE)
+    # Values that the narrow type holds exactly, so that rounding the inputs changes no choice.
+    args = placed(placed(args, dtype, DEVICE), torch.float32, DEVICE)
+    expected = results_and_gradients(case.function, args, dtype)
+    with torch.autocast(DEVICE.type, dtype):
+        actual = results_and_gradients(case.function, args, dtype)
+    assert_agree(actual, expected, dtype)
+    assert all(value.dtype == torch.float32 for key, value in actual.items() if "gradient" in key)
+
+
+@pytest.mark.compile
+def test_compile_fullgraph(case):
+    torch.compiler.reset()
+    args = placed(case.args(), torch.float32, DEVICE)
+    compiled = torch.compile(case.function, fullgraph=True, dynamic=True)
+    actual = results_and_gradients(compiled, args, torch.float32)
+    assert_agree(actual, results_and_gradients(case.function, args, torch.float32))
+
+
+@pytest.mark.compile
+def test_export_keeps_gradients(case):
+    class Wrapper(torch.nn.Module):
+        def forward(self, args):
+            return case.function(*args)
+
+    args = placed(case.args(), torch.float32, DEVICE)
+    frozen = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+    exported = torch.export.export(Wrapper(), (frozen,)).module()
+    assert "fastrnn" in exported.code
+    actual = results_and_gradients(exported, (args,), torch.float32)
+    assert_agree(actual, results_and_gradients(case.function, args, torch.float32))
+
+
+@pytest.mark.parametrize(
+    ("name", "capturable"),
+    [
+        ("lstm-lengths", True),
+        ("lstm-packed", False),
+        ("attention_decoder-unsorted", True),
+        ("attention_decoder-host-planned", False),
+    ],
+)
+def test_layouts_that_the_host_reads_stay_out_of_cuda_graphs(name, capturable):
+    calls = recorded_calls(CORE[name], DEVICE)
+    assert [torch.Tag.cudagraph_unsafe not in op.tags for op, _ in calls] == [capturable] * 2
+
+
+@pytest.mark.compile
+def test_the_compiler_follows_the_chosen_backend():
+    torch.compiler.reset()
+    fused = []
+
+    def record(graph, _):
+        fused.append("fastrnn.masked_softmax" in graph.code)
+        return graph
+
+    compiled = torch.compile(fastrnn.masked_softmax, fullgraph=True, backend=record)
+    for name in ("reference", "auto"):
+        with fastrnn.backend(name):
+            compiled(torch.randn(2, 3, device=DEVICE))
+    assert fused == [False, True]
