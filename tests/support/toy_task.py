@@ -1,4 +1,4 @@
-"""A tiny task for the trainer's tests. As a program: `python -m tests.support.toy_task DIR EPOCHS...`."""
+"""A tiny task for the trainer's tests: `python -m tests.support.toy_task DIR EPOCHS...`."""
 
 import sys
 from dataclasses import replace

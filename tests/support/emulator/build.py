@@ -47,12 +47,8 @@ def describe(writer):
     objects = {source: f"{source.parent.name}-{source.name}.o" for source in sources}
     for source, flags in sources.items():
         variables = {"flags": ninja.escape(shlex.join(flags))}
-        writer.build(
-            f"{source.parent.name}-{source.name}.o", "compile", str(source), variables=variables
-        )
-    writer.build(
-        LIBRARY.name, "link", [f"{source.parent.name}-{source.name}.o" for source in sources]
-    )
+        writer.build(objects[source], "compile", str(source), variables=variables)
+    writer.build(LIBRARY.name, "link", list(objects.values()))
 
 
 def compile_library():

@@ -1,4 +1,4 @@
-"""Compiles Triton kernels for real cards, without a GPU: `python -m tests.support.triton_drivers NAME`.
+"""Compiles Triton kernels without a GPU: `python -m tests.support.triton_drivers NAME`.
 
 Each module here is named after a file in kernels/ and has a function `drive(dtype)`. It calls ops
 or launchers on CPU tensors, so as to reach every configuration that they can launch. Each launch is
