@@ -15,7 +15,7 @@ from benchmarks.cases import masked_attention as attention_cases
 from benchmarks.lengths import MULTI30K, read_corpus
 from benchmarks.runner import Settings, check_agreement, run_case
 from fastrnn import Ragged, masked_attention
-from tests.conftest import DEVICE
+from tests.support.backends import DEVICE
 
 QUICK = {f"{case.group}: {case.name}": case for case in Selection().cases() if case.quick}
 

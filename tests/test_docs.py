@@ -1,11 +1,11 @@
 """The Python examples in the README and the manual run. A page's blocks share their names."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.support import ROOT
+
 PAGES = {
     page.name: blocks
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

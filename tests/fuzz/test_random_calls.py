@@ -14,8 +14,8 @@ import fastrnn
 from fastrnn import Ragged
 from fastrnn._backend import KERNEL_DTYPES
 from fastrnn._comparison import TOLERANCE, placed, relative_error, tensors_in, verify
-from tests.fuzz.test_bad_calls import CLEAR_ERRORS, damage, trials
 from tests.support.cases import all_cases
+from tests.support.fuzzing import CLEAR_ERRORS, damage, trials
 from tests.support.random_cases import DRAWS
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.conftest import HAS_GPU
+from tests.support.backends import HAS_GPU
 
 SET_UP = """
 import torch

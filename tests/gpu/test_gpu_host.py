@@ -6,7 +6,7 @@ import torch
 from benchmarks import gpu_host
 from fastrnn import Ragged, attention_decoder
 from fastrnn.models.clipping import clipped_step
-from tests.conftest import HAS_GPU
+from tests.support.backends import HAS_GPU
 from tests.support.cases.attention_decoder import decoder
 from tests.support.translators import random_model
 

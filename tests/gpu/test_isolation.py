@@ -5,48 +5,19 @@ A planted fault sticks to its process, as one on a GPU does. Where there is a GP
 
 import json
 import os
-import signal
 import subprocess
 import sys
-import threading
 
 import pytest
 import torch
 
 import benchmarks.__main__ as benchmarks
-import fastrnn
 from benchmarks import runner
 from fastrnn import _selftest
 from fastrnn._worker import Worker, WorkerError
-from tests.conftest import HAS_GPU
 from tests.support import ROOT
-
-FAULT = "device-side assert"
-faulted = []
-
-
-def use_the_device():
-    if faulted:
-        raise RuntimeError(f"CUDA error: {FAULT} triggered")
-    if HAS_GPU:
-        torch.ones(1, device="cuda").item()
-
-
-def fault():
-    if HAS_GPU:
-        scores, offsets = torch.ones(1, device="cuda"), torch.tensor([0, 9], device="cuda")
-        fastrnn.kmax_seq_score(fastrnn.Ragged(scores, offsets), 1)
-    else:
-        faulted.append(True)
-    use_the_device()
-
-
-def crash():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def hang():
-    threading.Event().wait()
+from tests.support.backends import HAS_GPU
+from tests.support.faults import FAULT, crash, fault, hang, use_the_device
 
 
 def items_then(failure):
@@ -100,7 +71,7 @@ def test_the_benchmarks_keep_earlier_rows_and_go_on_after_a_fault(monkeypatch, t
 
 PLANTED_TESTS = """
 from tests.support import isolation
-from tests.gpu.test_isolation import HAS_GPU, fault, faulted, hang, use_the_device
+from tests.support.faults import HAS_GPU, fault, faulted, hang, use_the_device
 
 if not HAS_GPU:
     isolation.context_is_lost = lambda: bool(faulted)

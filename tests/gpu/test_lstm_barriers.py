@@ -1,20 +1,16 @@
 """Each barrier and wait of the GPU's LSTM is needed: the emulator fails the kernel without it."""
 
-import re
-
 import pytest
 import torch
 
 from fastrnn._comparison import verify
 from fastrnn.kernels import rnn as kernels
-from tests.conftest import HAS_GPU, Backend
-from tests.support import ROOT
+from tests.support.backends import HAS_GPU, Backend
 from tests.support.cases.lstm import lstm_case
 from tests.support.emulator import Card, emulate
+from tests.support.gpu import sites_in
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="Triton interprets only where there is no GPU")
-
-SYNCHRONISES = re.compile(r"\b(sync_\w+|wait_for_\w+(<.*>)?|signal_counter|expect_bytes)\(")
 
 # (variant, card, hidden size, lengths, layout): between them they reach every site.
 RUNS = [
@@ -25,16 +21,6 @@ RUNS = [
     ("block", Card(80, 1, 99 * 1024), 1, [2] * 257, 0),
     ("group", "A100", 40, [3] * 9, 16),
 ]
-
-
-def sites_in(pattern):
-    """The "file:line" of every barrier and wait in these CUDA sources."""
-    return {
-        f"{path.name}:{number}"
-        for path in (ROOT / "csrc/cuda").glob(pattern)
-        for number, line in enumerate(path.read_text().splitlines(), 1)
-        if SYNCHRONISES.search(line)
-    }
 
 
 def passes(case, dtype, card, seed, omit=-1):

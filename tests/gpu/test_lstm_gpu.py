@@ -1,6 +1,5 @@
 """Each variant of the GPU LSTM, on a GPU or in the emulator: values, precision and addressing."""
 
-from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -12,22 +11,15 @@ from fastrnn._comparison import placed, relative_error, results_and_gradients, t
 from fastrnn.kernels import rnn as kernels
 from fastrnn.ops.rnn.layer import lstm_layer
 from fastrnn.reference.rnn import Layer
-from tests.conftest import GPU_BACKEND, HAS_GPU, backend_fixture
+from tests.support.backends import GPU_BACKEND, HAS_GPU, backend_fixture
 from tests.support.cases.lstm import lstm_case, make_weights, spread
 from tests.support.emulator import Card, emulate
 from tests.support.emulator.build import native
+from tests.support.gpu import PRECISIONS, assert_within, described, expected_of, schedule
 
 gpu = backend_fixture([GPU_BACKEND])
-described = pytest.mark.skipif(HAS_GPU, reason="needs the emulator")
 
 VARIANTS = ["step", "block", "cluster", "group"]
-# The dtype, and the error bound that docs/gpu.md states.
-PRECISIONS = {
-    "strict": (torch.float32, 1e-5),
-    "tf32": (torch.float32, 4e-3),
-    "float16": (torch.float16, 4e-3),
-    "bfloat16": (torch.bfloat16, 2e-2),
-}
 EVERYTHING = {"resets": True, "peepholes": True, "return_cells": True}
 # Too small for more than one group, so that the jobs take several launches.
 SMALL_CARD = Card(80, 3, 163 * 1024)
@@ -48,30 +40,6 @@ def force(gpu, monkeypatch):
         return dtype, bound
 
     return apply
-
-
-def schedule(seed, card="H100"):
-    return nullcontext() if HAS_GPU else emulate(card, seed)
-
-
-def expected_of(function, args, dtype):
-    with fastrnn.backend("reference"):
-        return results_and_gradients(function, placed(args, torch.float64, "cpu"), dtype)
-
-
-def errors(function, args, dtype, device):
-    """Of each result and gradient, as a share of its largest entry, however small that is."""
-    args = placed(args, dtype, device)
-    actual, found = results_and_gradients(function, args, dtype), {}
-    for name, wanted in expected_of(function, args, dtype).items():
-        scale = wanted.detach().abs().max().clamp(min=1e-300) if wanted.numel() else 1
-        found[name] = relative_error(actual[name].double() / scale, wanted / scale)
-    return found
-
-
-def assert_within(bound, function, args, dtype, device):
-    found = errors(function, args, dtype, device)
-    assert {name: error for name, error in found.items() if error > bound} == {}
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from fastrnn import Ragged
 from fastrnn.models.clipping import clipped_step
 from fastrnn.models.vocab import PAD
-from tests.conftest import DEVICE, HAS_GPU
+from tests.support.backends import DEVICE, HAS_GPU
 from tests.support.translators import random_model
 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")

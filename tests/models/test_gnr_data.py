@@ -17,7 +17,7 @@ from fastrnn.models.gnr.squad import Question, Reference, read_squad
 from fastrnn.models.gnr.task import Reading
 from fastrnn.models.gnr.text import split_words
 from fastrnn.models.gnr.vectors import read_vectors
-from tests.conftest import DATA
+from tests.support import DATA
 from tests.support.readers import QUESTIONS, random_reader, squad_json
 
 XQUAD = DATA / "squad"

@@ -14,8 +14,8 @@ from fastrnn.models.gnr import text
 from fastrnn.models.gnr.batch import collate
 from fastrnn.models.gnr.network import _repeated
 from fastrnn.models.gnr.options import Search
-from tests.conftest import DEVICE, GPU_BACKEND, Backend
 from tests.support import CHECKPOINTS
+from tests.support.backends import DEVICE, GPU_BACKEND, Backend
 from tests.support.readers import PAIRS, random_reader
 
 

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 import fastrnn
 from fastrnn import Beam, Ragged
-from tests.conftest import CPU_BACKENDS, HAS_GPU, backend_fixture
+from tests.support.backends import CPU_BACKENDS, HAS_GPU, backend_fixture
 from tests.support.golden import golden_cases
 
 backend = backend_fixture(["reference", CPU_BACKENDS[-1], *["cuda"] * HAS_GPU])

@@ -11,7 +11,8 @@ from torch.testing import assert_close
 import fastrnn
 from fastrnn import Ragged
 from fastrnn.models import NMT, Vocab, pad_sents
-from tests.conftest import DATA, DEVICE
+from tests.support import DATA
+from tests.support.backends import DEVICE
 from tests.support.golden import assert_golden, golden_cases
 from tests.support.translators import golden_model, random_model, random_pairs, words
 

@@ -162,7 +162,7 @@ def test_a_run_that_lost_its_best_model_is_no_success(tmp_path, capsys, lose, ca
 
 
 def test_twenty_kills_lose_nothing(tmp_path):
-    saved = [int(line) for line in python("tests.models.kill_training", tmp_path, 20).split()]
+    saved = [int(line) for line in python("tests.support.kill_training", tmp_path, 20).split()]
     assert len(set(saved)) == 20 and saved == sorted(saved)
     assert state(tmp_path / "killed") == state(tmp_path / "whole")
     assert len(list((tmp_path / "killed").glob("*.safetensors"))) == 2

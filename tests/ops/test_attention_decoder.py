@@ -5,7 +5,7 @@ import torch
 
 from fastrnn import Ragged, attention_decoder
 from fastrnn._comparison import TOLERANCE, placed, relative_error, results_and_gradients, verify
-from tests.conftest import CPU_BACKENDS, backend_fixture
+from tests.support.backends import CPU_BACKENDS, backend_fixture
 from tests.support.cases.attention_decoder import decoder, dropped, lengths, with_mask
 
 cpu = backend_fixture(CPU_BACKENDS[-1:])

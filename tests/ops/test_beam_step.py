@@ -10,7 +10,7 @@ from pytest import approx
 import fastrnn
 from fastrnn import Beams, Ragged, beam_step
 from fastrnn.beams import WIDEST_BEAM
-from tests.conftest import HAS_GPU, Backend
+from tests.support.backends import HAS_GPU, Backend
 from tests.support.emulator import CARDS, emulate
 
 END, A, B = range(3)

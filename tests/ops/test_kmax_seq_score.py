@@ -8,7 +8,7 @@ import fastrnn
 from fastrnn import Ragged, kmax_seq_score
 from fastrnn._comparison import verify
 from fastrnn.ops.kmax_seq_score import LARGEST_K, LONGEST_ROW
-from tests.conftest import HAS_GPU, Backend
+from tests.support.backends import HAS_GPU, Backend
 from tests.support.cases.kmax_seq_score import rising, specials, striped
 from tests.support.emulator import CARDS, emulate
 from tests.support.golden import golden_cases, golden_ragged

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 
 from fastrnn import Ragged
-from tests.conftest import DEVICE
+from tests.support.backends import DEVICE
 
 
 def rows_of(*lengths):

@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from fastrnn import vocab_cross_entropy
 from fastrnn._comparison import placed, relative_error, results_and_gradients, verify
 from fastrnn.ops import vocab_cross_entropy as op
-from tests.conftest import CPU_BACKENDS, GPU_BACKEND, HAS_GPU, Backend
-from tests.ops.test_op_recipe import assert_agree
+from tests.support.backends import CPU_BACKENDS, GPU_BACKEND, HAS_GPU, Backend
+from tests.support.calls import assert_agree
 from tests.support.cases.vocab_cross_entropy import inputs, loss
 
 

@@ -10,8 +10,8 @@ from torch.utils import _pytree as pytree
 import fastrnn
 from fastrnn import Beams, Ragged
 from fastrnn._comparison import placed, tensors_in
-from tests.conftest import CPU_BACKENDS, DEVICE, GPU_BACKEND, backend_fixture
-from tests.ops.test_op_recipe import CORE, recorded_calls
+from tests.support.backends import CPU_BACKENDS, DEVICE, GPU_BACKEND, backend_fixture
+from tests.support.calls import CORE, recorded_calls
 
 # The second is torch's own refusal to take a view of such a tensor.
 REFUSAL = "was freed or shrunk|out of bounds for storage"

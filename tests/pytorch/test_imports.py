@@ -8,6 +8,7 @@ import torch
 
 import fastrnn
 from tests.support import ROOT
+from tests.support.calls import defined_ops
 
 LAZY = sys.version_info >= (3, 15)
 
@@ -56,9 +57,8 @@ def test_a_plain_import_registers_every_op(tmp_path, imports):
     code = f"""
 import sys, {imports}
 print(torch.export.load(sys.argv[1]).module()(torch.ones(1, 3), torch.tensor([2])).tolist())
-print(*(name for name in sys.modules if name.startswith("fastrnn.ops.")))
+print(*(name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fastrnn::")))
 """
-    weights, modules = python("-c", code, tmp_path / "program.pt2", "--help").stdout.splitlines()
+    weights, ops = python("-c", code, tmp_path / "program.pt2", "--help").stdout.splitlines()
     assert weights == "[[0.5, 0.5, 0.0]]"
-    ops = {f"fastrnn.ops.{path.stem}" for path in ROOT.glob("fastrnn/ops/[a-z]*.py")}
-    assert ops and ops <= set(modules.split())
+    assert set(ops.split()) == defined_ops()

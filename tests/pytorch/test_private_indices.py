@@ -11,8 +11,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastrnn
 from fastrnn import Ragged
 from fastrnn._comparison import placed, tensors_in
-from tests.conftest import CPU_BACKENDS, DEVICE, GPU_BACKEND, HAS_GPU, Backend, backend_fixture
-from tests.ops.test_op_recipe import CORE, Recorder
+from tests.support.backends import (
+    CPU_BACKENDS,
+    DEVICE,
+    GPU_BACKEND,
+    HAS_GPU,
+    Backend,
+    backend_fixture,
+)
+from tests.support.calls import CORE, Recorder
 from tests.support.cases import Case, first_of_each_op
 
 each_route = backend_fixture(["reference", CPU_BACKENDS[-1], GPU_BACKEND])

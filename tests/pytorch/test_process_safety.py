@@ -102,7 +102,7 @@ def test_calls_leak_nothing(op):
 
 def test_running_out_of_memory_raises():
     done = subprocess.run(
-        [sys.executable, "-m", "tests.pytorch.exhaust_memory"],
+        [sys.executable, "-m", "tests.support.exhaust_memory"],
         cwd=ROOT,
         env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,

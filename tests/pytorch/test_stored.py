@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import fastrnn
-from tests.conftest import DEVICE
-from tests.ops.test_op_recipe import assert_agree
 from tests.support import ROOT
+from tests.support.backends import DEVICE
+from tests.support.calls import assert_agree
 from tests.support.stored import data_outcome, outcome
 
 STORED = ROOT / "tests/support/stored"

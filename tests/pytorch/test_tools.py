@@ -17,8 +17,8 @@ import fastrnn
 from fastrnn import LSTM, Ragged
 from fastrnn._comparison import placed, results_and_gradients, tensors_in
 from fastrnn._imports import when_imported
-from tests.conftest import DEVICE
-from tests.ops.test_op_recipe import assert_agree
+from tests.support.backends import DEVICE
+from tests.support.calls import assert_agree
 from tests.support.cases import first_of_each_op
 
 CORE = first_of_each_op(lambda case: case.core)

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fastrnn
 from fastrnn import Beam, Beams, Ragged
-from tests.conftest import DEVICE, HAS_GPU
-from tests.ops.test_op_recipe import CORE, as_function_of_leaves, assert_agree, loss_of
+from tests.support.backends import DEVICE, HAS_GPU
+from tests.support.calls import CORE, as_function_of_leaves, assert_agree, loss_of
 
 CUT = "use_reentrant=False, or give and return its values as a tensor"
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import fastrnn
 from fastrnn import LSTM, Ragged, _backend
 from fastrnn._comparison import placed, results_and_gradients, tensors_in, verify
-from tests.conftest import DEVICE, HAS_GPU
+from tests.support.backends import DEVICE, HAS_GPU
 from tests.support.cases import all_cases
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastrnn
 from fastrnn import LSTM, Ragged
-from tests.conftest import DEVICE
+from tests.support.backends import DEVICE
 
 X = torch.randn(4, 2, 3, generator=torch.Generator().manual_seed(0))
 

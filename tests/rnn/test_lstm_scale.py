@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastrnn import LSTM, Ragged, masked_attention
-from tests.conftest import DEVICE, HAS_GPU
+from tests.support.backends import DEVICE, HAS_GPU
 
 huge = pytest.mark.skipif(
     not os.environ.get("FASTRNN_TEST_HUGE"), reason="needs 16 GB; set FASTRNN_TEST_HUGE=1"

@@ -8,7 +8,7 @@ import torch
 
 from fastrnn.models import NMT, Vocab, VocabEntry
 from fastrnn.models.vocab import MARKERS
-from tests.conftest import DEVICE
+from tests.support.backends import DEVICE
 
 
 def words(rows):
