@@ -19,8 +19,8 @@ struct Range {
   FASTRNN_INLINE constexpr int64_t size() const { return end - begin; }
 };
 
-// One of `parts` consecutive shares of [0, count), whose sizes differ by one at most.
-FASTRNN_INLINE constexpr Range share(int64_t count, int64_t part, int64_t parts) {
+// One of `parts` consecutive ranges of [0, count), whose sizes differ by one at most.
+FASTRNN_INLINE constexpr Range partition(int64_t count, int64_t part, int64_t parts) {
   return {count * part / parts, count * (part + 1) / parts};
 }
 

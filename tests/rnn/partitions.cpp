@@ -47,13 +47,13 @@ void lstm(const char* name, int inputs, int hidden, int directions, const Length
       {{"batch", batch}, {"steps", steps}, {"hidden_size", hidden}, {"lengths", address(lengths)}},
       {"rows", "input_size", "directions", "reverse", "cached_tokens", "offsets", "batch_sizes",
        "batch_stride", "time_stride", "resets"});
-  const LstmLayout layout{args};
+  const RnnLayout layout{args};
   const Sequences sequences(layout, false);
   const LstmPlan plan =
       plan_lstm({batch, sequences.tokens(), steps, inputs, hidden, directions, backward}, kThreads);
   std::vector<double> work(kThreads);
   for (int rank = 0; rank < plan.threads(); ++rank) {
-    const int64_t units = share_in_vectors(hidden, rank % plan.members, plan.members).size();
+    const int64_t units = partition_vectors(hidden, rank % plan.members, plan.members).size();
     for (int task = rank / plan.members; task < directions * plan.groups; task += plan.teams) {
       for_each_wave(sequences, layout, task / directions, plan.groups, [&](const Wave& wave) {
         for (int64_t i = 0; i < wave.size; ++i) work[rank] += units * wave[i].length;
@@ -90,7 +90,7 @@ void rows(const char* name, const Lengths& lengths) {
   std::vector<double> work;
   for (int rank = 0; rank < kThreads; ++rank) {
     const Range own =
-        share_by_work(lengths.size(), [&](int64_t i) { return before[i]; }, rank, kThreads);
+        partition_by_work(lengths.size(), [&](int64_t i) { return before[i]; }, rank, kThreads);
     work.push_back(before[own.end] - before[own.begin]);
   }
   report(name, work);

@@ -113,7 +113,7 @@ struct Worker {
                                   std::max<int64_t>((1 << 22) / keys, 1));
     const int64_t blocks = ceil_div(queries.size(), most);
     for (int64_t index = 0; index < blocks; ++index) {
-      const Range block = share(queries.size(), index, blocks);
+      const Range block = partition(queries.size(), index, blocks);
       const int64_t first = queries.begin + block.begin, count = block.size();
       const auto query =
           query_buffer.widened(p.query.at<T>(p.queries, row, first), count, p.key_width);
@@ -306,7 +306,7 @@ struct Backward {
     const int64_t row = terms[0].row;
     RealKeys real;
     real.find(p, row);
-    const Range mine = share(real.count, rank, ranks);
+    const Range mine = partition(real.count, rank, ranks);
     for (int i : {0, 1}) {
       if (!grads[i].data) continue;
       const int64_t width = grads[i].width;

@@ -21,13 +21,13 @@ TokenRows read_rows(const Args& args) {
 Range own_rows(const TokenRows& rows, int rank, int ranks) {
   const int64_t step = rows.rows_per_length;
   if (ranks == 1 || (step > 1 && rows.count < 4 * ranks * step))
-    return share(rows.count, rank, ranks);
+    return partition(rows.count, rank, ranks);
   std::vector<int64_t> before(rows.count / step + 1);
   for (int64_t i = 0; i * step < rows.count; ++i) {
     before[i + 1] = before[i] + kRowCost + rows.length(i * step) + rows.slots(i * step) / 4;
   }
   const Range mine =
-      share_by_work(rows.count / step, [&](int64_t i) { return before[i]; }, rank, ranks);
+      partition_by_work(rows.count / step, [&](int64_t i) { return before[i]; }, rank, ranks);
   return {mine.begin * step, mine.end * step};
 }
 

@@ -225,7 +225,7 @@ class alignas(64) Backward : public DecoderMember {
           [&](int64_t i) { return p_.grad_x + row[slots.begin + i] * width + own.begin; },
           no_addend);
     }
-    const Range own = share(gates, rank_, plan_.threads());
+    const Range own = partition(gates, rank_, plan_.threads());
     const float one = 1;
     for (float* grad : {grads.input_bias.as<float>(), grads.state_bias.as<float>()}) {
       if (!grad) continue;

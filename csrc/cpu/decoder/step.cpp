@@ -183,20 +183,20 @@ FASTRNN_KERNEL(decoder_step_forward) {
     });
   };
   in_parallel([&](int rank, int ranks) {
-    const Range units = share_in_vectors(p.hidden, rank, ranks);
+    const Range units = partition_vectors(p.hidden, rank, ranks);
     if (units.size() > 0) step.advance_cells(units);
   });
   in_parallel([&](int rank, int ranks) {
-    step.project(kHidden, p.weight_combine, share_in_vectors(p.hidden, rank, ranks),
+    step.project(kHidden, p.weight_combine, partition_vectors(p.hidden, rank, ranks),
                  step.state(kOutput));
   });
   in_parallel([&](int rank, int ranks) {
     step.attend(
-        share_by_work(p.batch, [&](int64_t i) { return 8 * p.offsets[i] + i; }, rank, ranks));
+        partition_by_work(p.batch, [&](int64_t i) { return 8 * p.offsets[i] + i; }, rank, ranks));
   });
   prefer_huge_pages(p.logits, rows * p.words * sizeof(float));
   in_parallel([&](int rank, int ranks) {
-    step.project(kOutput, p.weight_vocab, share_in_vectors(p.words, rank, ranks),
+    step.project(kOutput, p.weight_vocab, partition_vectors(p.words, rank, ranks),
                  {p.logits, p.words});
   });
   return rows;

@@ -32,8 +32,8 @@ struct Tile {
 void multiply_tile(const Tile& tile, const float* panel, int64_t depth, int64_t column, int width);
 
 // As `share`, cutting only between whole vectors.
-inline Range share_in_vectors(int64_t count, int64_t part, int64_t parts) {
-  const Range vectors = share(ceil_div(count, kLanes), part, parts);
+inline Range partition_vectors(int64_t count, int64_t part, int64_t parts) {
+  const Range vectors = partition(ceil_div(count, kLanes), part, parts);
   return {std::min(vectors.begin * kLanes, count), std::min(vectors.end * kLanes, count)};
 }
 
@@ -41,7 +41,7 @@ inline Range share_in_vectors(int64_t count, int64_t part, int64_t parts) {
 // one vector at most, since a narrow panel runs below the peak rate.
 inline int64_t panel_count(int64_t columns) { return ceil_div(columns, kPanel); }
 inline Range panel_columns(int64_t columns, int64_t index) {
-  return share_in_vectors(columns, index, panel_count(columns));
+  return partition_vectors(columns, index, panel_count(columns));
 }
 
 // Packs the given rows and columns of `right` as one panel.
@@ -155,7 +155,7 @@ void multiply(int64_t rows, int64_t columns, int64_t depth, const Left& left, co
     Range spans[kMostPanels];
     for (int64_t p = 0; p < count; ++p) spans[p] = panel_columns(columns, first + p);
     for (int64_t layer = 0; layer < layers; ++layer) {
-      const Range k = share(depth, layer, layers);
+      const Range k = partition(depth, layer, layers);
       for (int64_t p = 0; p < count; ++p) pack_panel(right, k, spans[p], packed + p * panel_size);
       const auto earlier = [&](int64_t i) -> const float* { return layer ? out(i) : addend(i); };
       for_each_tile(rows, strided(left), k, kIsPaired<Right>, out, earlier, [&](const Tile& tile) {
@@ -216,7 +216,7 @@ class PackedMatrix {
         depth_(paired ? pair_count(depth) : depth),
         columns_(columns),
         space_(space) {
-    const Range own = share(panel_count(columns), part, parts);
+    const Range own = partition(panel_count(columns), part, parts);
     for (int64_t p = own.begin; p < own.end; ++p) {
       const Range span = panel_columns(columns, p);
       pack_whole_panel(paired, right, depth, span, space + span.begin * depth_);
@@ -269,7 +269,7 @@ class PackedMatrix {
 
   Part part(int64_t p, int64_t layer, int64_t panels, int64_t layers) const {
     const Range span = panel_columns(columns_, descending_ ? panels - 1 - p : p);
-    const Range k = share(depth_, layer, layers);
+    const Range k = partition(depth_, layer, layers);
     return {span, k, space_ + span.begin * depth_ + floats(k.begin, span.size())};
   }
 

@@ -13,13 +13,13 @@ class Block {
       if (threads % parts == 0 && parts * across_ * rows <= columns * threads) across_ = parts;
     }
     column_ = rank % across_;
-    rows_ = share(rows, rank / across_, threads / across_);
+    rows_ = partition(rows, rank / across_, threads / across_);
   }
 
   Range rows() const { return rows_; }
 
   // Of the result, or of one of several that lie side by side in it.
-  Range columns(int64_t count) const { return share_in_vectors(count, column_, across_); }
+  Range columns(int64_t count) const { return partition_vectors(count, column_, across_); }
 
  private:
   int across_ = 1, column_;
@@ -50,7 +50,7 @@ void sum_outer_products(bool paired, const Block& block, RowsOf<float> left, int
   const Range rows = block.rows();
   const int64_t layers = std::max<int64_t>(ceil_div(tokens, kOuterTokens), 1);
   for (int64_t layer = 0; layer < layers; ++layer) {
-    const Range part = share(tokens, layer, layers);
+    const Range part = partition(tokens, layer, layers);
     const int64_t stride = round_up(part.size(), kLanes);
     for (int64_t row = rows.begin; row < rows.end; row += kRowsAtOnce) {
       pack_panel(ByColumns{left}, {row, std::min(row + kRowsAtOnce, rows.end)}, part,

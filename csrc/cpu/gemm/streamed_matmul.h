@@ -44,7 +44,7 @@ class Panels {
     const int64_t pace = ceil_div(wanted, std::max<int64_t>(steps, 1));
     int64_t fetched = 0;
     for (int64_t layer = 0; layer < layers; ++layer) {
-      const Range k = share(depth_, layer, layers);
+      const Range k = partition(depth_, layer, layers);
       const auto earlier = [&](int64_t i) -> const float* { return layer ? out(i) : addend(i); };
       const int64_t group = round_up(kGroupFloats / std::max<int64_t>(k.size(), 1), kWidth);
       for (int64_t begin = 0; begin < columns_; begin += group) {

@@ -115,14 +115,14 @@ class alignas(64) Backward : TeamMember {
     for (int group = 1; group < plan_.groups; ++group) {
       const Sums part = sums_of(direction, group);
       for (int parameter = 0; parameter < kParameters; ++parameter) {
-        const Range own = share(size_of(parameter), rank_, plan_.threads());
+        const Range own = partition(size_of(parameter), rank_, plan_.threads());
         if (!total[parameter]) continue;
         add_into(total[parameter] + own.begin, part[parameter] + own.begin, own.size());
       }
     }
     const Weights grads = Weights::of(p_.grad_weights, direction, p_.directions);
     if (grads.input_bias && grads.state_bias) {
-      const Range own = share(size_of(kBias), rank_, plan_.threads());
+      const Range own = partition(size_of(kBias), rank_, plan_.threads());
       convert(grads.input_bias + own.begin, own.size(), grads.state_bias + own.begin);
     }
   }
@@ -131,7 +131,7 @@ class alignas(64) Backward : TeamMember {
     const int64_t width = p_.input_size ? p_.input_size : p_.directions * kGates * hidden_;
     if (!dx_)
       return sequences_.zero_padding({p_.grad_x, DType::kFloat32}, width, rank_, plan_.threads());
-    const Range own = share(p_.rows * width, rank_, plan_.threads());
+    const Range own = partition(p_.rows * width, rank_, plan_.threads());
     std::fill_n(p_.grad_x + own.begin, own.size(), 0.0f);
     meet_all();
   }

@@ -105,7 +105,7 @@ class alignas(64) Forward : TeamMember {
       const int64_t blocks =
           packed_ && columns_ * hidden_ <= kCachedWeights ? ceil_div(step.running, kBlockRows) : 1;
       for (int64_t block = 0; block < blocks; ++block) {
-        const Range rows = share(step.running, block, blocks);
+        const Range rows = partition(step.running, block, blocks);
         if (step.number > 0 || p_.h0) add_state_product(wave, step, rows);
         // Two passes: as one, the chain of dependent instructions is too long to overlap the next.
         for (int64_t i = rows.begin; i < rows.end; ++i) advance_cells(wave, step, i);

@@ -22,7 +22,7 @@ struct Sequence {
 // Checks the layout, and answers where each step of each sequence lies.
 class Sequences {
  public:
-  Sequences(const LstmLayout& layout, bool cached) : layout_(layout), ranked_(layout.batch) {
+  Sequences(const RnnLayout& layout, bool cached) : layout_(layout), ranked_(layout.batch) {
     if (layout.offsets) require_offsets(layout.offsets, layout.batch, layout.rows);
     for (int64_t b = 0; b < layout.batch; ++b) {
       if (layout.offsets) {
@@ -94,7 +94,7 @@ class Sequences {
     }
   }
 
-  const LstmLayout& layout_;
+  const RnnLayout& layout_;
   std::vector<Sequence> ranked_;
   std::vector<int64_t> step_starts_;  // Tokens in all earlier steps.
   int64_t tokens_ = 0;
@@ -116,7 +116,7 @@ struct Wave {
 // forth, so that no group always gets the longest sequence. Neighbouring ranks have neighbouring
 // rows, and two cores would fight over the cache lines of narrow ones, so those are dealt in runs.
 template <class Body>
-void for_each_wave(const Sequences& sequences, const LstmLayout& layout, int group, int groups,
+void for_each_wave(const Sequences& sequences, const RnnLayout& layout, int group, int groups,
                    Body body) {
   constexpr int64_t kRunUnits = 256, kFewestRounds = 4;
   const int64_t each = layout.batch / groups, batch = layout.batch;
@@ -125,7 +125,7 @@ void for_each_wave(const Sequences& sequences, const LstmLayout& layout, int gro
       equal ? 1 : std::min(each, std::max(each * layout.hidden_size / kRunUnits, kFewestRounds));
   // The last round deals what is left over.
   const auto run = [&](int64_t round) -> Range {
-    const Range places = round < rounds ? share(each, round, rounds) : Range{each, each + 1};
+    const Range places = round < rounds ? partition(each, round, rounds) : Range{each, each + 1};
     const int64_t first =
         places.begin * groups + (round % 2 ? groups - 1 - group : group) * places.size();
     return {std::min(first, batch), std::min(first + places.size(), batch)};
@@ -135,7 +135,7 @@ void for_each_wave(const Sequences& sequences, const LstmLayout& layout, int gro
   for (int64_t round = 0, done = 0; round <= rounds; ++round) {
     for (auto [rank, end] = run(round); rank < end; ++rank) {
       wave.ranks[wave.size++] = rank;
-      if (wave.size < share(count, done, waves).size()) continue;
+      if (wave.size < partition(count, done, waves).size()) continue;
       body(wave);
       ++done;
       wave.size = 0;

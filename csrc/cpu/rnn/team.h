@@ -32,7 +32,7 @@ struct Weights {
 };
 
 // The cache, and the gradients that a kernel writes, are float32.
-struct LstmInputs : LstmLayout {
+struct LstmInputs : RnnLayout {
   DType dtype = args["dtype"];
   bool paired = multiplies_pairs(args["dtype"]);
   int threads = args["threads"];
@@ -121,7 +121,7 @@ class TeamMember {
 
  protected:
   // This member's part of `count` columns, in whole vectors.
-  Range own_share(int64_t count) const { return share_in_vectors(count, member_, plan_.members); }
+  Range own_share(int64_t count) const { return partition_vectors(count, member_, plan_.members); }
 
   void meet_team() { barriers_[team_].wait(plan_.members); }
   void meet_all() { barriers_[plan_.teams].wait(plan_.threads()); }
@@ -131,7 +131,7 @@ class TeamMember {
     for (int task = team_; task < in_.directions * plan_.groups; task += plan_.teams) {
       direction_ = task % in_.directions;
       group_ = task / in_.directions;
-      backwards_ = in_.runs_backwards(direction_);
+      backwards_ = in_.is_reversed(direction_);
       weights_ = Weights::of(in_.weights, direction_, in_.directions, in_.dtype);
       peepholes_ = in_.peepholes ? in_.peepholes + direction_ * 3 * hidden_ : nullptr;
       body();
@@ -183,7 +183,7 @@ class TeamMember {
   void fault_in_cache() {
     constexpr int64_t kPageFloats = 1024;
     const int64_t size = in_.directions * in_.cached_tokens * kCachedParts * hidden_;
-    const Range own = share(size, rank_, plan_.threads());
+    const Range own = partition(size, rank_, plan_.threads());
     for (int64_t at = own.begin; at < own.end; at += kPageFloats) in_.cache[at] = 0;
     meet_all();
   }

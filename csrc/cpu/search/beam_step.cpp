@@ -161,7 +161,7 @@ void forward(const BeamParams& p, int threads) {
   std::atomic<int64_t> next_part{0};
   parallel(threads, [&](int, int) {
     for (int64_t part, search = 0; (part = next_part++) < parts;) {
-      const Range rows = share(p.rows, part, parts);
+      const Range rows = partition(p.rows, part, parts);
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         while (p.offsets[search + 1] <= row) ++search;
         const float score = p.scores[search * p.width + row - p.offsets[search]];
@@ -173,7 +173,7 @@ void forward(const BeamParams& p, int threads) {
   });
   parallel(p.batch == 1 ? 1 : threads, [&](int rank, int ranks) {
     Contest contest(p);
-    const Range searches = share(p.batch, rank, ranks);
+    const Range searches = partition(p.batch, rank, ranks);
     for (int64_t search = searches.begin; search < searches.end; ++search) {
       const Range rows{p.offsets[search], p.offsets[search + 1]};
       const auto hold = [&](float bar) {

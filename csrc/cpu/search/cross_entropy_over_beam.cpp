@@ -205,7 +205,7 @@ void for_each_example(const Search& search, int64_t work, int threads, Visit vis
   };
   parallel(threads, [&](int rank, int ranks) {
     Tree tree;
-    const Range own = share_by_work(search.examples, slots_before, rank, ranks);
+    const Range own = partition_by_work(search.examples, slots_before, rank, ranks);
     for (int64_t example = own.begin; example < own.end; ++example) visit(tree, example);
   });
 }

@@ -204,7 +204,7 @@ FASTRNN_INLINE void select_row(const KmaxParams& p, int64_t row, Shortlist& list
 int64_t work_before(const KmaxParams& p, int64_t row) { return p.offsets[row] + row * (p.k + 16); }
 
 Range share_of_rows(const KmaxParams& p, int64_t part, int64_t parts) {
-  return share_by_work(p.rows, [&](int64_t row) { return work_before(p, row); }, part, parts);
+  return partition_by_work(p.rows, [&](int64_t row) { return work_before(p, row); }, part, parts);
 }
 
 template <class T>
@@ -214,7 +214,7 @@ void select_with_all_threads(const KmaxParams& p, int64_t row, int threads) {
   std::vector<Shortlist> parts(threads);
   parallel(threads, [&](int rank, int ranks) {
     Shortlist list;
-    select_best(scores, share(length, rank, ranks), p.k, list);
+    select_best(scores, partition(length, rank, ranks), p.k, list);
     parts[rank] = std::move(list);
   });
   Shortlist merged;
@@ -263,7 +263,7 @@ void backward(const KmaxParams& p, int threads) {
   if (work_before(p, p.rows) < 4 * kThreadedWork) threads = 1;
   prefer_huge_pages(grad_scores, p.tokens * sizeof(T));
   parallel(threads, [&](int rank, int ranks) {
-    const Range tokens = share(p.tokens, rank, ranks);
+    const Range tokens = partition(p.tokens, rank, ranks);
     std::fill_n(grad_scores + tokens.begin, tokens.size(), T{});
   });
   parallel(threads, [&](int rank, int ranks) {

@@ -66,7 +66,7 @@ void copy_segments(const Segments& segments, int64_t token_bytes, const char* fr
   if (bytes == 0) return;
   prefer_huge_pages(to, bytes);
   parallel(bytes < kThreadedBytes ? 1 : threads, [&](int rank, int ranks) {
-    const Range own = share(bytes, rank, ranks);
+    const Range own = partition(bytes, rank, ranks);
     int64_t at = own.begin;
     int64_t s = std::upper_bound(offsets, offsets + segments.count, at / token_bytes) - offsets - 1;
     for (; at < own.end; ++s) {
@@ -108,7 +108,7 @@ class Overlaps {
   // A block costs about as much as an overlap does.
   Range share_of_blocks(int64_t part, int64_t parts) const {
     const auto work_before = [&](int64_t block) { return firsts_[block] + block; };
-    return share_by_work(std::ssize(firsts_) - 2, work_before, part, parts);
+    return partition_by_work(std::ssize(firsts_) - 2, work_before, part, parts);
   }
 
  private:

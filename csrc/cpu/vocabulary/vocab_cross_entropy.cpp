@@ -61,7 +61,7 @@ struct Plan {
 
   int64_t steps() const { return ceil_div(live, kChunkStep); }
   Range chunk(int64_t round, int team) const {
-    const Range part = share(steps(), round * teams + team, rounds * teams);
+    const Range part = partition(steps(), round * teams + team, rounds * teams);
     return {std::min(part.begin * kChunkStep, live), std::min(part.end * kChunkStep, live)};
   }
 };
@@ -78,7 +78,7 @@ class Worker {
         plan_(plan),
         team_(index / plan.members),
         member_(index % plan.members),
-        words_(share(p.words, member_, plan.members)),
+        words_(partition(p.words, member_, plan.members)),
         stride_(plan.stride) {
     const int64_t kept_blocks = p.differentiates() ? ceil_div(words_.size(), kBlock) : 1;
     exps_ = arena.take<float>(std::min(kept_blocks * kBlock, words_.size()) * stride_);
@@ -187,7 +187,7 @@ class Worker {
   // Sums the members' parts of the gradient, for a share of the chunk.
   void join_tokens() const {
     const Worker* team = this - member_;
-    const Range mine = share(count_, member_, plan_.members);
+    const Range mine = partition(count_, member_, plan_.members);
     for (int64_t t = mine.begin; t < mine.end; ++t) {
       float* row = p_.grad_hidden + rows_[t] * p_.size;
       std::copy_n(team[0].grad_hidden_ + t * p_.size, p_.size, row);
@@ -199,7 +199,7 @@ class Worker {
   // Sums the teams' parts of the gradients, for a share of this member's words.
   void join_words() const {
     const Worker* first = this - team_ * plan_.members;
-    const Range mine = share(words_.size(), team_, plan_.teams);
+    const Range mine = partition(words_.size(), team_, plan_.teams);
     for (int team = 1; team < plan_.teams; ++team) {
       const Worker& other = first[team * plan_.members];
       const auto join = [&](float* to, const float* from, int64_t width) {

@@ -15,7 +15,7 @@ class Cursor {
 
   FASTRNN_DEVICE Cursor(const Pass& p, int direction, int tile, int step)
       : direction(direction), tile(tile), step(step) {
-    const bool backwards = p.runs_backwards(direction);
+    const bool backwards = p.is_reversed(direction);
     stride_ = backwards ? -kStride : kStride;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {

@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kThreads) lstm_sum_units(const __grid_constant
   if (run >= p.token_runs()) return;
   const int count = p.compact ? *p.token_count() : p.capacity;
   const int runs = Pass::runs_for(count);
-  const Range tokens = run < runs ? share(count, run, runs) : Range{};
+  const Range tokens = run < runs ? partition(count, run, runs) : Range{};
   UnitSums sums{};
   with_type(p.dtype, [&]<class T>(T) {
     const auto* grad_gates = static_cast<const Packet<T, kGates>*>(p.scratch.grad_gates);

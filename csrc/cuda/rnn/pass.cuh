@@ -78,7 +78,7 @@ struct Scratch {
 };
 
 // Tensors of type void have the element type `dtype`. Where two are named, the first is forward's.
-struct Pass : LstmLayout {
+struct Pass : RnnLayout {
   DType dtype = args["dtype"];
   bool backward = args["backward"];
   bool tf32 = args["tf32"];

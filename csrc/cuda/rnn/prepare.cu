@@ -81,7 +81,7 @@ FASTRNN_DEVICE int64_t positions_before(const Pass& p, int64_t end, IndexMemory&
 FASTRNN_DEVICE void index_position(const Preparation& p, int position, int64_t sequence, int length,
                                    int offset) {
   for (int direction = 0; direction < p.directions; ++direction) {
-    const bool backwards = p.runs_backwards(direction);
+    const bool backwards = p.is_reversed(direction);
     const int time =
         offset + (backwards ? length - p.first_step - steps_in_span(p, length) : p.first_step);
     const int row = row_of(p, sequence, time), cut_time = time + backwards;
@@ -98,7 +98,7 @@ FASTRNN_DEVICE void index_sequences(const Preparation& p, int block) {
   IndexMemory& shared = *shared_memory<IndexMemory>();
   const int part = block % p.parts, me = thread_index();
   const int64_t window_count = ceil_div(p.batch, kSortWindow);
-  const Range windows = share(window_count, block / p.parts, p.blocks[kIndex] / p.parts);
+  const Range windows = partition(window_count, block / p.parts, p.blocks[kIndex] / p.parts);
   int64_t begin = positions_before(p, windows.begin * kSortWindow, shared);
 
   for (int64_t window = windows.begin; window < windows.end; ++window) {
