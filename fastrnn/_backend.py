@@ -123,13 +123,14 @@ def has_kernels(device: torch.device, dtype: torch.dtype, needs_cuda_build: bool
     return dtype in KERNEL_DTYPES and _ready(device, needs_cuda_build)
 
 
-def prefers_torch(x: torch.Tensor, projected: bool) -> bool:
+def prefers_torch(x: torch.Tensor, cpu_only: bool) -> bool:
     """Whether a recurrent layer over `x` should run on torch's fused op, if that can do the job.
 
     Otherwise it runs on our kernels, or failing those on the reference. A module also asks this of
-    its first weight, to know whether cuDNN needs its weights in one storage.
+    its first weight, to know whether cuDNN needs its weights in one storage. `cpu_only` says that
+    a GPU has no kernel for this kind of layer.
     """
-    return projected or not has_kernels(x.device, x.dtype, True)
+    return (cpu_only and on_gpu(x)) or not has_kernels(x.device, x.dtype, True)
 
 
 def describe_choice(device: torch.device, dtype: torch.dtype) -> str:

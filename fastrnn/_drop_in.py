@@ -1,5 +1,6 @@
 """What our subclasses of torch's recurrent modules share, whatever their cell."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -10,6 +11,7 @@ from torch.fx import Proxy
 from fastrnn import _backend
 from fastrnn._op import wants_reference
 from fastrnn._torch_internals import let_dynamo_trace
+from fastrnn.reference.cells import CELLS
 
 # Each of torch's classes, and the class that stands in for it.
 REPLACEMENTS: dict[type[nn.Module], type["DropIn"]] = {}
@@ -85,17 +87,21 @@ def options_in_use(module: DropIn) -> dict[str, Any]:
     return {name: getattr(module, name) for name in names if getattr(module, name)}
 
 
+def weights_named(module: DropIn, names: Sequence[str]) -> list[Any]:
+    """As `getattr`, which takes longer to find a parameter than a small layer takes to run."""
+    stored, own = module._parameters, module.__dict__
+    return [
+        stored[name] if name in stored and name not in own else getattr(module, name, None)
+        for name in names
+    ]
+
+
 def current_weights(module: DropInLayers) -> list[list[Any]]:
     """The weights that torch's `forward` would use, for each layer and direction.
 
     Those are `_flat_weights`, which libraries edit, unless a weight was replaced under its name.
     """
-    flat, stored, own = module._flat_weights, module._parameters, module.__dict__
-    # `getattr` takes longer to find a parameter than a small layer takes to run.
-    named = [
-        stored[name] if name in stored and name not in own else getattr(module, name, None)
-        for name in module._flat_weights_names
-    ]
+    flat, named = module._flat_weights, weights_named(module, module._flat_weights_names)
     for weight, known in zip(named, module._flat_weight_refs):  # noqa: B905 (it costs more)
         if weight is not None and (known is None or known() is not weight):
             flat = _replaced_weights(module, named)
@@ -121,7 +127,7 @@ def _wants_flat_weights(module: DropInLayers) -> bool:
     return (
         isinstance(first, Tensor)
         and first.is_cuda
-        and _backend.prefers_torch(first, module.proj_size > 0)
+        and _backend.prefers_torch(first, CELLS[module.mode].cpu_only(module.proj_size > 0))
     )
 
 

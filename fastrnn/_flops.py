@@ -14,19 +14,23 @@ import torch
 from torch import Tensor
 
 from fastrnn._imports import when_imported
+from fastrnn.reference.cells import CELLS
 
 
 def _readable(tensor: Tensor | None) -> bool:
     return type(tensor) is Tensor and not tensor.is_meta
 
 
-def _lstm(op: Any) -> int:
+def _layer(op: Any) -> int:
     tokens = sum(op.lengths.tolist()) if _readable(op.lengths) else prod(op.x.shape[:-1])
-    inputs, recurrent = (2 * tokens * op.directions * weight.numel() for weight in op.weights[:2])
+    weights = op.weights[: len(op.weights) // op.directions]
+    # Each matrix makes one matmul for each token. An empty weight_ih makes none.
+    matmuls = [2 * tokens * op.directions * w.numel() * (w.dim() == 2) for w in weights]
     if not hasattr(op, "needs"):
-        return inputs + recurrent
-    x, _, _, _, weight_ih, weight_hh, *_ = op.needs
-    return inputs * (x + weight_ih) + recurrent * (1 + weight_hh)
+        return sum(matmuls)
+    x, _, _, _, *needs = op.needs
+    operands = [x, *[True] * (len(weights) - 1)]
+    return sum(n * (a + b) for n, a, b in zip(matmuls, operands, needs, strict=False))
 
 
 def _pairs(query: Tensor, query_offsets: Any, key: Tensor, key_offsets: Any, real: Any) -> int:
@@ -72,10 +76,12 @@ def _vocabulary(op: Any, backward: bool) -> int:
 
 
 _FORMULAS: dict[str, Callable[[Any], int]] = {
-    "lstm_layer": _lstm,
-    "lstm_layer_backward": _lstm,
-    "lstm_layer_host_planned": _lstm,
-    "lstm_layer_host_planned_backward": _lstm,
+    **{
+        f"{cell.name}_layer{planning}{direction}": _layer
+        for cell in CELLS.values()
+        for planning in ("", "_host_planned")
+        for direction in ("", "_backward")
+    },
     "masked_attention": _attention,
     "masked_attention_with_weights": _attention,
     "masked_attention_backward": _attention,

@@ -98,6 +98,7 @@ class Op:
     check_values: raises for bad offsets, lengths and indices. It runs before the reference, and to
         explain the IndexError of a kernel that refused them.
     fallback: what the registered op runs where it has no kernel. Without it, that raises.
+    cpu_only: whether a GPU has no kernel for these arguments.
     capturable: False keeps the op out of the CUDA graphs that `torch.compile` makes.
     """
 
@@ -113,12 +114,13 @@ class Op:
         gradient: Gradient | None = None,
         needs_cuda_build: bool = False,
         fallback: Callable[..., Outputs] | None = None,
+        cpu_only: Callable[..., bool] | None = None,
         capturable: bool = True,
     ) -> None:
         self.run, self.fake, self.reference = run, fake, reference
         self.check_shapes, self.check_values = check_shapes, check_values
         self.gradient, self.needs_cuda_build = gradient, needs_cuda_build
-        self.fallback = fallback
+        self.fallback, self.cpu_only = fallback, cpu_only
 
         tags = [torch.Tag.pt2_compliant_tag, *([] if capturable else [torch.Tag.cudagraph_unsafe])]
         self.name = name = _library.define(schema, tags=tags)
@@ -193,6 +195,8 @@ class Op:
 
     def _has_kernels(self, args: Sequence[Any]) -> bool:
         like = args[0][0] if 0 in self._list_slots else args[0]
+        if self.cpu_only is not None and _backend.on_gpu(like) and self.cpu_only(*args):
+            return False
         return _backend.has_kernels(like.device, like.dtype, self.needs_cuda_build)
 
     def _falls_back(self) -> bool:

@@ -17,6 +17,7 @@ from fastrnn.ops.rnn.layer import kernel_params
 from fastrnn.ragged import Ragged
 from fastrnn.reference import attention_decoder as reference
 from fastrnn.reference.attention_decoder import Decoder
+from fastrnn.reference.cells import LSTM
 from fastrnn.reference.rnn import Layer
 
 _ARGUMENTS = (
@@ -160,7 +161,7 @@ def _kernel_params(d: Decoder, dtype: torch.dtype) -> dict[str, Any]:
         d.x, d.h0, d.c0, None, weights, None, d.target_offsets, None, None, None, batch, d.steps,
         batch_first=False, cached_tokens=rows if d.cached else 0,
     )  # fmt: skip
-    return kernel_params(layer) | {
+    return kernel_params(LSTM, layer) | {
         "keys": d.keys,
         "values": d.values,
         "source_offsets": d.source_offsets,

@@ -9,7 +9,8 @@ import fastrnn
 from fastrnn import Ragged
 from fastrnn._comparison import placed, relative_error, results_and_gradients, tensors_in
 from fastrnn.kernels import rnn as kernels
-from fastrnn.ops.rnn.layer import lstm_layer
+from fastrnn.ops.rnn.layer import run_layer
+from fastrnn.reference import cells
 from fastrnn.reference.rnn import Layer
 from tests.support.backends import GPU_BACKEND, HAS_GPU, backend_fixture
 from tests.support.cases.lstm import lstm_case, make_weights, spread
@@ -146,21 +147,27 @@ def cached_layer(device, lengths, cached_tokens):
 
 @pytest.mark.parametrize("cached_tokens", [5, 12, 15])
 def test_the_whole_cache_is_written(gpu, cached_tokens):
-    assert lstm_layer(cached_layer(gpu.device, [4, 0, 1], cached_tokens))[-1].isfinite().all()
+    assert (
+        run_layer(cells.LSTM, cached_layer(gpu.device, [4, 0, 1], cached_tokens))[-1]
+        .isfinite()
+        .all()
+    )
 
 
 @described
 @pytest.mark.parametrize("lengths", [[4, 0, 2], None])
 def test_a_false_bound_on_the_tokens_is_refused(gpu, lengths):
     with pytest.raises((IndexError, ValueError)):
-        lstm_layer(cached_layer(gpu.device, lengths, cached_tokens=5))
+        run_layer(cells.LSTM, cached_layer(gpu.device, lengths, cached_tokens=5))
 
 
 def test_a_loose_bound_on_the_tokens_changes_only_rounding(gpu):
     def gradients(cached_tokens):
         def function(x, weights, lengths):
             tensors = (x, None, None, None, weights, lengths, None, None, None, None)
-            return lstm_layer(Layer(*tensors, 60, 20, False, 1, False, False, cached_tokens))[0]
+            return run_layer(
+                cells.LSTM, Layer(*tensors, 60, 20, False, 1, False, False, cached_tokens)
+            )[0]
 
         return results_and_gradients(function, args, torch.float32)
 
@@ -172,7 +179,7 @@ def test_a_loose_bound_on_the_tokens_changes_only_rounding(gpu):
 
 def test_a_misaligned_cache_is_accepted(gpu):
     layer = cached_layer(gpu.device, None, cached_tokens=12)
-    out, *_, cache = lstm_layer(layer)
+    out, *_, cache = run_layer(cells.LSTM, layer)
     shifted = cache.new_empty(cache.numel() + 1)[1:].view_as(cache).copy_(cache)
     rest = (out, None, None, None, [True] + [False] * 7)
     found = [torch.ops.fastrnn.lstm_layer_backward(*layer, c, *rest) for c in (cache, shifted)]
@@ -182,7 +189,7 @@ def test_a_misaligned_cache_is_accepted(gpu):
 def test_more_rows_than_32_bits_number_are_refused(gpu, monkeypatch):
     monkeypatch.setattr(kernels, "_MOST_ROWS", 11)
     with pytest.raises(ValueError, match="at most 11 tokens"):
-        lstm_layer(cached_layer(gpu.device, None, cached_tokens=0))
+        run_layer(cells.LSTM, cached_layer(gpu.device, None, cached_tokens=0))
 
 
 @pytest.mark.parametrize("form", ["lengths", "ragged", "packed"])
@@ -245,7 +252,7 @@ def test_a_huge_state_mask_does_not_overflow(gpu, force, variant):
         layer = Layer(
             x, None, None, None, weights, None, None, None, None, mask, 2, 4, False, 1, False
         )
-        return lstm_layer(layer._replace(cached_tokens=8))[0]
+        return run_layer(cells.LSTM, layer._replace(cached_tokens=8))[0]
 
     (weights,) = make_weights(3, 20)
     weights[1] *= 1e-9
@@ -324,7 +331,7 @@ def test_a_false_bound_on_the_steps_is_refused(gpu, steps):
     layer = cached_layer(gpu.device, None, cached_tokens=0)
     ragged = {"x": layer.x.view(12, 2), "offsets": torch.tensor([0, 10, 11, 12]), "steps": steps}
     with pytest.raises(ValueError):
-        lstm_layer(layer._replace(**ragged))
+        run_layer(cells.LSTM, layer._replace(**ragged))
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")

@@ -26,7 +26,7 @@ from fastrnn.models.vocab import PAD, START, Vocab, VocabEntry
 from fastrnn.modules import LSTM
 from fastrnn.ops.attention_decoder import attention_decoder
 from fastrnn.ops.masked_softmax import masked_softmax
-from fastrnn.ops.rnn.functional import State
+from fastrnn.ops.rnn.forms import State
 from fastrnn.ops.vocab_cross_entropy import vocab_cross_entropy
 from fastrnn.ragged import Ragged
 

@@ -12,7 +12,7 @@ from fastrnn._storage import check_storage
 from fastrnn._validation import check_tensor
 from fastrnn.models.vocab import START
 from fastrnn.ops.masked_attention import masked_attention
-from fastrnn.ops.rnn.functional import State
+from fastrnn.ops.rnn.forms import State
 from fastrnn.ragged import Ragged
 
 # A GPU learns which sentences are over only this often, since that makes the host wait.

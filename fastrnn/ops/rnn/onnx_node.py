@@ -1,18 +1,13 @@
 """One recurrent layer of any cell as a standard ONNX node, for either of torch's exporters."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastrnn.ops.rnn.rows import Rows
-
-
-class Node(NamedTuple):
-    kind: str  # LSTM, GRU or RNN.
-    gates: tuple[int, ...]  # For each gate in ONNX's order, its place in torch's.
-    attributes: Mapping[str, Any] = {}
+from fastrnn.reference.cells import Node
 
 
 def refuse(options: Mapping[str, object]) -> None:
@@ -39,7 +34,9 @@ def export_layer(
     x, lengths = rows.x.transpose(0, 1) if rows.batch_first else rows.x, rows.lengths
     directions, hidden = len(weights), int(weights[0][1].shape[1])
     direction = "bidirectional" if directions == 2 else "reverse" if reverse else "forward"
-    attributes = {"direction": direction, "hidden_size": hidden, **node.attributes}
+    attributes: dict[str, Any] = {"direction": direction, "hidden_size": hidden}
+    for name, value in node.attributes.items():
+        attributes[name] = value * directions if isinstance(value, list) else value
     bias = stacked(2, 3) if len(weights[0]) == 4 else None
     sequence_lens = None if lengths is None else lengths.int()
     inputs = [x, stacked(0), stacked(1), bias, sequence_lens, *states, *more_inputs]

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fastrnn.reference.rnn import Layer
+
 
 class Rows(NamedTuple):
     """The fields mean what they do in `reference.rnn.Layer`."""
@@ -15,3 +17,7 @@ class Rows(NamedTuple):
     batch: int
     steps: int | None
     batch_first: bool
+
+
+def rows_of(layer: Layer) -> Rows:
+    return Rows(*[getattr(layer, field) for field in Rows._fields])

@@ -1,72 +1,12 @@
+from functools import partial
+
 import torch
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import fastrnn
-from fastrnn import Ragged
-from fastrnn.ops.rnn.layer import lstm_layer
-from fastrnn.reference.rnn import Layer
 from tests.support.cases import Case
+from tests.support.layers import MIXED, layer_case, make_weights, masked_case, spread, step_case
 
-
-def make_weights(inputs, hidden, layers=1, directions=1, bias=True, projection=0):
-    sizes = {"bias": bias, "bidirectional": directions == 2, "proj_size": projection}
-    module = torch.nn.LSTM(inputs, hidden, layers, **sizes)
-    return [[weight.detach() * 2 for weight in group] for group in module.all_weights]
-
-
-def lstm_case(
-    name,
-    inputs,
-    hidden,
-    lengths,
-    form="lengths",
-    *,
-    layers=1,
-    directions=2,
-    bias=True,
-    state=True,
-    resets=False,
-    peepholes=False,
-    preprojected=False,
-    core=False,
-    large=False,
-    **options,
-):
-    """`form` is "dense", "lengths" (padded one step past the longest), "packed" or "ragged"."""
-
-    def build():
-        counts, batch = torch.tensor(lengths, dtype=torch.int64), len(lengths)
-        steps = max(lengths, default=2) + (form == "lengths")
-        x = torch.randn(batch, steps, inputs)
-        if not core:
-            x[torch.arange(steps) >= counts[:, None]] = torch.nan
-        where = {}
-        if form == "ragged":
-            x = Ragged.from_padded(x, counts)
-        elif form == "packed":
-            x, *where["packing"] = pack_padded_sequence(x, counts, True, enforce_sorted=False)
-        else:
-            x = x if options.get("batch_first") else x.transpose(0, 1).contiguous()
-            if form == "lengths":
-                where["lengths"] = counts
-        groups = layers * directions
-        if resets:
-            where["resets"] = torch.rand((x.values if form == "ragged" else x).shape[:-1]) < 0.3
-        if peepholes:
-            where["peepholes"] = list(torch.randn(groups, 3, hidden) / 2)
-        hx = tuple(torch.randn(2, groups, batch, hidden)) if state else None
-        weights = make_weights(inputs, hidden, layers, directions, bias)
-        return x, [[None, group[1]] for group in weights] if preprojected else weights, hx, where
-
-    def function(x, weights, hx, where):
-        where = dict(where)
-        if form == "packed":
-            batch_sizes, *order = where.pop("packing")
-            x = PackedSequence(x, batch_sizes.cpu(), *order)
-        out, *rest = fastrnn.lstm(x, weights, hx, bidirectional=directions == 2, **where, **options)
-        return (out.data if form == "packed" else out), rest
-
-    return Case(name, function, build, core=core, large=large)
+lstm_case = partial(layer_case, "lstm")
 
 
 def strided(x, weights, h0, c0):
@@ -76,25 +16,11 @@ def strided(x, weights, h0, c0):
     return fastrnn.lstm(x.transpose(0, 1)[..., ::2], weights, hx, bidirectional=True)[0].sum(0)
 
 
-def masked_state(x, h0, weights, lengths, keep):
-    """Recurrent dropout with a fixed mask, which only the one-layer op takes."""
-    mask = 2 * keep.to(x.dtype)
-    flat = [weight for group in weights for weight in group]
-    layer = Layer(x, h0, None, None, flat, lengths, None, None, None, mask, 5, 4, False, 2, True)
-    out, _, hn, cn, _ = lstm_layer(layer._replace(cached_tokens=20))
-    return out, hn, cn
-
-
 def final_state_only(x, weights, lengths):
     return fastrnn.lstm(x, weights, lengths=lengths, bidirectional=True)[1][0]
 
 
-MIXED = [3, 0, 5, 1, 5, 2, 4]
-
-
-def spread(batch, longest, shortest=0):
-    return [shortest + (7 * row + 3) % (longest - shortest + 1) for row in range(batch)]
-
+EXTRAS = {"resets": True, "peepholes": True, "return_cells": True, "batch_first": True}
 
 CASES = [
     lstm_case("lengths", 3, 4, [2, 0, 3], core=True),
@@ -134,17 +60,19 @@ CASES = [
         strided,
         lambda: (torch.randn(3, 4, 10), make_weights(5, 6, 1, 2), *torch.randn(2, 2, 1, 6)),
     ),
-    Case(
-        "state-mask",
-        masked_state,
-        lambda: (
-            torch.randn(4, 5, 3),
-            torch.randn(2, 5, 19),
-            make_weights(3, 19, 1, 2),
-            torch.tensor([4, 2, 0, 1, 3]),
-            torch.rand(2, 5, 19) < 0.5,
-        ),
-    ),
+    masked_case("lstm", "state-mask"),
+    step_case("lstm", "step", 3, 2, 2, core=True),
+    step_case("lstm", "step-from-zero", 17, 33, 9, bias=False, state_scale=0),
+    step_case("lstm", "step-no-batch", 3, 5, 0),
+    lstm_case("projected", 3, 4, [2, 0, 3], projection=2, core=True),
+    lstm_case("projected-dense", 5, 8, [4] * 3, "dense", projection=1, directions=1, state=False),
+    lstm_case("projected-step", 33, 40, [1], "dense", projection=17, directions=1, layers=2),
+    lstm_case("projected-packed", 4, 35, spread(9, 4, 1), "packed", projection=33, bias=False),
+    lstm_case("projected-large-state", 4, 6, MIXED, "ragged", projection=5, state_scale=20),
+    lstm_case("projected-empty", 3, 5, [0, 0], projection=3),
+    lstm_case("projected-extras", 6, 25, MIXED, projection=7, **EXTRAS),
+    lstm_case("projected-wide", 70, 520, spread(19, 20), projection=130, layers=2, large=True),
+    masked_case("lstm", "projected-state-mask", projection=6),
     Case(
         "final-state-only",
         final_state_only,

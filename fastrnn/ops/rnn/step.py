@@ -1,0 +1,88 @@
+"""One step of any cell, as one call of its layer op."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_tracing
+from torch.compiler import is_compiling
+
+from fastrnn import _backend
+from fastrnn._op import autocasts, wants_reference
+from fastrnn._storage import any_freed, check_storages, check_storages_in_backward
+from fastrnn._validation import check_floating, check_tensor
+from fastrnn.ops.rnn.checks import check_shapes
+from fastrnn.ops.rnn.forms import given_states, needs_gradient
+from fastrnn.ops.rnn.layer import LAYER_OPS
+from fastrnn.reference._precision import without_autocast
+from fastrnn.reference.cells import Cell
+from fastrnn.reference.rnn import Layer
+
+
+def run_step(cell: Cell, x: Tensor, weights: list[Tensor], hx: Any) -> Any:
+    """The state after `hx`: h, or (h, c). `x` is [B, I] or [I], and `weights` are one layer's."""
+    states = given_states(cell, hx)
+    if type(x) is not Tensor:
+        check_floating("input", x)
+    if x.dim() != 2:
+        return _unbatched(cell, x, weights, states)
+    if autocasts(x):
+        return _in_the_weights_dtype(cell, x, weights, states)
+    h0, c0 = (*states, None, None)[:2]
+    batch = x.shape[0]
+    tokens = batch if needs_gradient((*weights, x, h0, c0)) else 0
+    # A `Layer`, whose constructor would cost a tenth of a small step.
+    step = (
+        x, h0, c0, None, weights, None, None, None, None, None, batch, 1, False, 1, False, False,
+        tokens,
+    )  # fmt: skip
+    foreign_graph = _backend.exporting_to_onnx() if is_compiling() else _is_tracing()
+    to_torch = foreign_graph or _backend.prefers_torch(x, not cell.has_gpu_kernel)
+    if to_torch and not wants_reference():
+        return _on_torch(cell, Layer(*step), states)
+    results = LAYER_OPS[cell.name](*step)
+    return results[2:4] if len(cell.states) == 2 else results[2]
+
+
+def _as_hx(states: Sequence[Tensor]) -> Any:
+    return tuple(states) if len(states) == 2 else states[0] if states else None
+
+
+def _unbatched(cell: Cell, x: Tensor, weights: list[Tensor], states: Sequence[Tensor]) -> Any:
+    if x.dim() != 1:
+        raise ValueError(f"input must have 1 or 2 axes, got shape {list(x.shape)}")
+    for name, state in zip(cell.states, states, strict=False):
+        check_tensor(name, state, (None,), state.dtype, state.device)
+    found = run_step(cell, x.unsqueeze(0), weights, _as_hx([s.unsqueeze(0) for s in states]))
+    return _as_hx([state.squeeze(0) for state in given_states(cell, found)])
+
+
+def _in_the_weights_dtype(
+    cell: Cell, x: Tensor, weights: list[Tensor], states: Sequence[Tensor]
+) -> Any:
+    """The rule under autocast. A narrower step would copy the weights and round c on every call."""
+    if not is_compiling():
+        check_storages(dict(zip(cell.states, states, strict=False), input=x))
+    dtype = weights[0].dtype
+    x, *states = [t.to(dtype) if t.dtype in _backend.KERNEL_DTYPES else t for t in (x, *states)]
+    with without_autocast(x):
+        return run_step(cell, x, weights, _as_hx(states))
+
+
+def _on_torch(cell: Cell, step: Layer, states: Sequence[Tensor]) -> Any:
+    x, weights, tracing = step.x, step.weights, not is_compiling() and _is_tracing()
+    if not tracing:  # There sizes are tensors, and comparing one gives a warning.
+        check_shapes(cell, step)
+    named = {}
+    if not (tracing or is_compiling()) and (
+        step.cached_tokens or any_freed([x, *states, *weights])
+    ):
+        named = {f"weights[{i}]": weight for i, weight in enumerate(weights)}
+        named.update(zip(cell.states, states, strict=False), input=x)
+        check_storages(named)
+    states = states or [x.new_zeros(step.batch, weights[1].shape[1])] * len(cell.states)
+    found = getattr(torch, f"{cell.name}_cell")(x, _as_hx(states), *weights)
+    if named:
+        check_storages_in_backward(given_states(cell, found), named)
+    return found
