@@ -124,6 +124,11 @@ def known(size: int) -> int | None:
     return size if isinstance(size, int) else None
 
 
+def check_size(name: str, size: int) -> None:
+    if isinstance(size, int) and size < 0:
+        raise ValueError(f"{name} must not be negative, got {size}")
+
+
 def check_positions(
     name: str, positions: Tensor, counts: Tensor, unit: str, read: Tensor | bool = True
 ) -> None:

@@ -114,6 +114,8 @@ def _at_step(step: int, error: Exception) -> Exception:
 def _check_shapes(*args: Any) -> None:
     *lists, reduction = args
     check_reduction(reduction)
+    if not lists[0] or any(len(steps) != len(lists[0]) for steps in lists):
+        raise ValueError("each list must have an entry for every step, of which there must be one")
     dtype, device, examples = lists[0][0].dtype, lists[0][0].device, None
     for step, (scores, offsets, groups, candidates, gold) in enumerate(zip(*lists, strict=True)):
         try:

@@ -17,7 +17,7 @@ from fastrnn._validation import (
     first_true,
     host_can_read,
 )
-from fastrnn.ops._inputs import as_scores, check_positions, check_ragged, known
+from fastrnn.ops._inputs import as_scores, check_positions, check_ragged, check_size, known
 from fastrnn.ragged import Ragged
 from fastrnn.reference import kmax_seq_score as reference
 
@@ -100,6 +100,7 @@ def _run(scores: Tensor, offsets: Tensor, k: int) -> Outputs:
 
 def _check_backward_shapes(grad: Tensor, indices: Tensor, offsets: Tensor, tokens: int) -> None:
     device = grad.device
+    check_size("tokens", tokens)
     check_offsets_shape("offsets", offsets, device)
     check_tensor("indices", indices, (known(offsets.numel() - 1), None), torch.int64, device)
     if grad.shape != indices.shape:

@@ -21,7 +21,7 @@ from fastrnn._validation import (
     check_tensor,
 )
 from fastrnn.ops._buffers import dense, empty_dense
-from fastrnn.ops._inputs import check_same_rows, mask_on, refuse_padding, unpack
+from fastrnn.ops._inputs import check_same_rows, check_size, mask_on, refuse_padding, unpack
 from fastrnn.ragged import Ragged
 from fastrnn.reference import masked_attention as reference
 
@@ -124,6 +124,11 @@ def _check_shapes(
         check_tensor("padding_mask", padding_mask, (rows, slots), torch.bool, device)
 
 
+def _check_shapes_with_weights(*args: Any) -> None:
+    _check_shapes(*args)
+    check_size("max_length", _weights_shape(args[0], args[1], args[3], args[8])[-1])
+
+
 def _check_values(
     query: Tensor,
     key: Tensor,
@@ -138,7 +143,8 @@ def _check_values(
     if query_offsets is not None:
         check_offsets("query.offsets", query_offsets, len(query))
     if key_offsets is not None:
-        check_offsets("key.offsets", key_offsets, len(key), max_length)
+        bound = None if _one_query(query, query_offsets) else max_length
+        check_offsets("key.offsets", key_offsets, len(key), bound)
     if lengths is not None:
         check_lengths(lengths, key.shape[1])
 
@@ -299,7 +305,7 @@ def _forward_op(schema: str, outputs: int) -> Op:
         run=_run,
         fake=_allocate,
         reference=lambda *args: reference.masked_attention(*args)[:outputs],
-        check_shapes=_check_shapes,
+        check_shapes=_check_shapes if outputs == 1 else _check_shapes_with_weights,
         check_values=_check_values,
         gradient=Gradient(
             inputs=3, outputs=outputs, save=lambda args, _: (args[:7], args[7]), backward=_gradients

@@ -18,7 +18,7 @@ from fastrnn._validation import (
     first_true,
     indices_on,
 )
-from fastrnn.ops._inputs import check_positions, known, levels
+from fastrnn.ops._inputs import check_positions, check_size, known, levels
 from fastrnn.ragged import Ragged
 from fastrnn.reference import selection as reference
 
@@ -181,6 +181,7 @@ def _run(values: Tensor, offsets: Tensor, groups: Tensor | None, *selectors: Any
 
 def _check_backward_shapes(grad: Tensor, sources: Tensor, offsets: Tensor, tokens: int) -> None:
     _check_tokens("grad_out", grad)
+    check_size("tokens", tokens)
     check_offsets_shape("out_offsets", offsets, grad.device)
     check_tensor("sources", sources, (known(offsets.shape[0] - 1),), torch.int64, grad.device)
 

@@ -1,4 +1,4 @@
-"""Random calls of every public op give what the reference gives, or a clear error.
+"""Random calls of every public op give what the reference gives, or its error.
 
 Each draws its shapes, dtype, strides and thread count. FASTRNN_TEST_TRIALS sets how many are made,
 and `.ci/sanitize` runs them under AddressSanitizer and UndefinedBehaviorSanitizer.
@@ -15,21 +15,15 @@ from fastrnn import Ragged
 from fastrnn._backend import KERNEL_DTYPES
 from fastrnn._comparison import TOLERANCE, placed, relative_error, tensors_in, verify
 from tests.support.cases import all_cases
-from tests.support.fuzzing import CLEAR_ERRORS, damage, trials
+from tests.support.fuzzing import (
+    error_of,
+    other_dtypes,
+    other_indices,
+    other_layouts,
+    other_shapes,
+    trials,
+)
 from tests.support.random_cases import DRAWS
-
-
-def relaid(tensor, draw):
-    """The same values, in some other layout."""
-    layouts = [lambda: tensor, lambda: tensor]
-    layouts.append(
-        lambda: torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
-    )
-    if tensor.dim():
-        axis = draw.randrange(tensor.dim())
-        layouts.append(lambda: tensor.transpose(0, axis).contiguous().transpose(0, axis))
-        layouts.append(lambda: torch.stack([tensor, tensor], axis + 1).select(axis + 1, 1))
-    return draw.choice(layouts)()
 
 
 def levels(tree):
@@ -40,24 +34,29 @@ def levels(tree):
             leaf = leaf.values
 
 
-def disturbed(function, seed, harm=None):
-    """`function` on arguments in random layouts, one of which `harm` may then spoil."""
+def disturbed(function, seed, change=None):
+    """`function` on arguments in random layouts, which `change` may then make invalid."""
 
     def call(*args):
         draw = random.Random(seed)
-        args = pytree.tree_map_only(torch.Tensor, lambda tensor: relaid(tensor, draw), args)
-        return function(*(harm(args, draw) if harm else args))
+
+        def relaid(tensor):
+            return draw.choice([*other_layouts(tensor)])[1] if draw.random() < 0.6 else tensor
+
+        args = pytree.tree_map_only(torch.Tensor, relaid, args)
+        return function(*(change(args, draw) if change else args))
 
     return call
 
 
-def spoil_a_tensor(args, draw):
+def edit_a_tensor(args, draw):
     flat, structure = pytree.tree_flatten(args)
     at = draw.choice([i for i, leaf in enumerate(flat) if isinstance(leaf, torch.Tensor)])
-    spoilt = damage(flat[at], draw)
+    kinds = [[*other_shapes(flat[at])]]
     # Mixed floating-point dtypes would be another call for the float64 reference.
-    if not flat[at].is_floating_point() or spoilt.shape != flat[at].shape:
-        flat[at] = spoilt
+    if not flat[at].is_floating_point():
+        kinds += [[*other_dtypes(flat[at])], *[[*other_indices(flat[at], draw)]] * 3]
+    flat[at] = draw.choice(draw.choice([kind for kind in kinds if kind]))[1]
     return structure.unflatten(flat)
 
 
@@ -67,7 +66,7 @@ def edit_offsets(args, draw):
     for level in found:
         assert level.max_length >= 0
     if not found:
-        return spoil_a_tensor(args, draw)
+        return edit_a_tensor(args, draw)
     level = draw.choice(found)
     level.offsets = level.offsets.clone()
     level.offsets[draw.randrange(len(level.offsets))] += draw.choice([-9, -1, 1, 2, 9, 2**40])
@@ -96,17 +95,24 @@ def test_valid_calls(kernel_backend, threads, op):
 
 
 @pytest.mark.parametrize("op", DRAWS)
-def test_spoilt_calls(host_kernels, threads, op):
+def test_invalid_calls(host_kernels, threads, op):
+    """The kernels raise the reference's error, or neither raises and they agree."""
+    refused = 0
     for draw, function, args, dtype in drawn(op, host_kernels, threads):
-        call = disturbed(function, draw.random(), draw.choice([spoil_a_tensor, edit_offsets]))
-        for tensor in tensors_in(args):  # A spoilt length may make NaN in the padding a token.
+        call = disturbed(function, draw.random(), draw.choice([edit_a_tensor, edit_offsets]))
+        for tensor in tensors_in(args):  # A changed length may make NaN in the padding a token.
             tensor.nan_to_num_(0, torch.inf, -torch.inf)
-        try:
-            results = [y for y in tensors_in(call(*placed(args, dtype, "cpu"))) if y.requires_grad]
-        except CLEAR_ERRORS:
+        with fastrnn.backend("reference"):
+            function(*args)  # So the change is the cause of any error.
+            error, _ = error_of(call, *placed(args, dtype, "cpu"))
+        if error is None:
+            verify(call, args, dtype, "cpu")
             continue
-        torch.autograd.backward(results, [torch.ones_like(y) for y in results])
-        verify(call, args, dtype, "cpu")
+        refused += 1
+        for tracked in (True, False):
+            with torch.set_grad_enabled(tracked):
+                assert error_of(call, *placed(args, dtype, "cpu"))[0] == error
+    assert refused
 
 
 @pytest.mark.parametrize("op", DRAWS)

@@ -1,37 +1,67 @@
-"""How the fuzz tests make an argument invalid, and how often."""
+"""How the fuzz tests change an argument, and how they compare the errors that follow."""
 
 import os
 
 import torch
 
 TRIALS = int(os.environ.get("FASTRNN_TEST_TRIALS", "100"))
-CLEAR_ERRORS = (ValueError, TypeError, IndexError, NotImplementedError)
+_SHIFTS = (-(2**62), -1000, -2, -1, 1, 2, 1000, 2**32, 2**62)
 
 
 def trials(backend_name):
     return TRIALS // 4 if backend_name == "emulated" else TRIALS
 
 
-def damage(value, draw):
-    if isinstance(value, bool):
-        return not value
-    if isinstance(value, int):
-        return draw.choice([-1, 0, value - 1, value + 1, value + 1000])
-    if not isinstance(value, torch.Tensor):
-        return value
-    if not value.is_floating_point() and value.numel() and draw.random() < 0.7:
-        flat = value.flatten().clone()
-        at = draw.randrange(len(flat))
-        shifts = [-(2**62), -1000, -2, -1, 1, 2, 1000, 2**32, 2**62]
-        flat[at] = ~flat[at] if value.dtype == torch.bool else flat[at] + draw.choice(shifts)
-        return flat.view(value.shape)
-    axis = draw.randrange(value.dim()) if value.dim() else None
-    changes = [lambda: value[None], lambda: value.to(draw.choice([torch.int32, torch.float16]))]
-    if axis is not None and value.shape[axis]:
-        changes += [
-            lambda: value.narrow(axis, 0, draw.choice([0, value.shape[axis] - 1])).clone(),
-            lambda: torch.cat([value, value], axis),
-            lambda: value.select(axis, 0).clone(),
-            lambda: torch.stack([value, value], -1)[..., 0],
-        ]
-    return draw.choice(changes)()
+def error_of(function, *args):
+    """The type and message of the error with which a call is refused, or None, and its results."""
+    try:
+        return None, function(*args)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        return (type(error), str(error)), None
+
+
+def resized(tensor, axis, size):
+    """`tensor` cut or repeated along `axis`."""
+    if tensor.shape[axis] == 0:
+        return tensor.new_zeros(*tensor.shape[:axis], size, *tensor.shape[axis + 1 :])
+    return tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
+
+
+def other_shapes(tensor):
+    yield "a leading axis", tensor[None]
+    yield "a trailing axis", tensor[..., None]
+    if tensor.dim() > 1 and tensor.shape[0] != tensor.shape[1]:
+        yield "transposed", tensor.transpose(0, 1).contiguous()
+    for axis, size in enumerate(tensor.shape):
+        for other in sorted({0, 1, size - 1, size + 1, 2 * size} - {-1, size}):
+            yield f"axis {axis} of {other}", resized(tensor, axis, other)
+        if size:
+            yield f"without axis {axis}", tensor.select(axis, 0).clone()
+
+
+def other_dtypes(tensor):
+    """Some have the same size, which is all that a careless check would compare."""
+    dtypes = (torch.float16, torch.float32, torch.float64, torch.int32, torch.int64, torch.uint8)
+    for dtype in dtypes:
+        if dtype != tensor.dtype:
+            yield str(dtype), tensor.to(dtype)
+
+
+def other_indices(tensor, draw):
+    """Integers or flags with one entry changed: the first, the last, or any."""
+    if tensor.is_floating_point() or tensor.numel() == 0:
+        return
+    for shift in _SHIFTS[:2] if tensor.dtype == torch.bool else _SHIFTS:
+        flat = tensor.flatten().clone()
+        at = draw.choice([0, len(flat) - 1, draw.randrange(len(flat))])
+        flat[at] = ~flat[at] if tensor.dtype == torch.bool else flat[at] + shift
+        yield f"entry {at} is {flat[at]}", flat.view(tensor.shape)
+
+
+def other_layouts(tensor):
+    """The same values in other memory."""
+    yield "unaligned", torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+    for axis in range(tensor.dim()):
+        yield f"gaps on axis {axis}", torch.stack([tensor, tensor], axis + 1).select(axis + 1, 1)
+        if axis:
+            yield f"axis {axis} first", tensor.transpose(0, axis).contiguous().transpose(0, axis)

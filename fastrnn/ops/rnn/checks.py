@@ -9,6 +9,7 @@ from fastrnn._validation import (
     check_tensor,
     first_true,
 )
+from fastrnn.ops._inputs import check_size
 from fastrnn.ops.rnn.rows import Rows
 from fastrnn.reference.cells import Cell
 from fastrnn.reference.rnn import Layer
@@ -92,8 +93,8 @@ def _check_rows(layer: Layer, width: int) -> None:
     given = (layer.lengths is not None) + (layer.offsets is not None)
     if given + (layer.batch_sizes is not None) > 1:
         raise ValueError("only one of lengths, offsets and batch_sizes may be given")
-    if isinstance(batch, int) and batch < 0:
-        raise ValueError(f"batch must not be negative, got {batch}")
+    check_size("batch", batch)
+    check_size("cached_tokens", layer.cached_tokens)
     if layer.offsets is not None:
         check_tensor("offsets", layer.offsets, (batch + 1,), torch.int64, device)
     elif layer.steps is None:
@@ -124,3 +125,10 @@ def check_values(layer: Layer | Rows) -> None:
             raise ValueError(f"batch_sizes{list(at)} is {sizes[at]}, outside 0 to {before[at]}")
         if sizes.sum() != len(layer.x):
             raise ValueError(f"batch_sizes sum to {sizes.sum()}, but data has {len(layer.x)} rows")
+
+
+def check_values_and_cache(layer: Layer) -> None:
+    check_values(layer)
+    tokens = layer.x.shape[:-1].numel() if layer.lengths is None else layer.lengths.sum()
+    if layer.cached_tokens and first_true(torch.as_tensor(tokens > layer.cached_tokens)[None]):
+        raise ValueError(f"cached_tokens is {layer.cached_tokens}, but there are {tokens} tokens")

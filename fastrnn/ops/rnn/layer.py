@@ -13,7 +13,7 @@ from fastrnn._torch_internals import autograd_inside_an_op
 from fastrnn._validation import check_tensor, host_can_read
 from fastrnn.ops._buffers import dense, dense_as, empty_gradients, kernel_dtype
 from fastrnn.ops._inputs import check_needs
-from fastrnn.ops.rnn.checks import check_shapes, check_values
+from fastrnn.ops.rnn.checks import check_shapes, check_values, check_values_and_cache
 from fastrnn.ops.rnn.fallback import layer_without_kernels
 from fastrnn.reference import rnn as reference
 from fastrnn.reference.cells import CELLS, Cell
@@ -214,7 +214,7 @@ def _define(cell: Cell, name: str, capturable: bool) -> Op:
         fallback=partial(_fallback_backward, cell),
         reference=partial(_reference_backward, cell),
         check_shapes=partial(_check_backward_shapes, cell),
-        check_values=lambda *args: check_values(Layer(*args[:_COUNT])),
+        check_values=lambda *args: check_values_and_cache(Layer(*args[:_COUNT])),
         needs_cuda_build=True,
         cpu_only=cpu_only,
         capturable=capturable,
@@ -226,7 +226,7 @@ def _define(cell: Cell, name: str, capturable: bool) -> Op:
         fake=lambda *args: _allocate(cell, Layer(*args)),
         reference=lambda *args: (*reference.run_layer(cell, Layer(*args)), None),
         check_shapes=lambda *args: check_shapes(cell, Layer._make(args)),
-        check_values=lambda *args: check_values(Layer(*args)),
+        check_values=lambda *args: check_values_and_cache(Layer(*args)),
         gradient=Gradient(_FIRST_WEIGHT + 1, 4, _save, partial(_gradients, backward)),
         needs_cuda_build=True,
         cpu_only=cpu_only,
