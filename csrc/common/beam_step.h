@@ -143,9 +143,9 @@ FASTRNN_INLINE void settle(const BeamParams& p, int64_t search, int count, Choic
   const int64_t limit = p.limits ? p.limits[search] : p.max_length;
   // Only the exact search with one limit for all leaves its last hypotheses live.
   const bool over = p.length + 1 == limit && (p.limits || !exact);
-  bool cut = over && (!exact || p.endings[search * p.n_best] < 0);
-  for (int i = 0; cut && exact && i < count; ++i) cut = !p.is_end(choice(i).token);
-  const float worst = finish(p, search, count < p.width ? count : p.width, cut, choice);
+  bool truncated = over && (!exact || p.endings[search * p.n_best] < 0);
+  for (int i = 0; truncated && exact && i < count; ++i) truncated = !p.is_end(choice(i).token);
+  const float worst = finish(p, search, count < p.width ? count : p.width, truncated, choice);
 
   int64_t slot = search * p.width;
   const int64_t end = slot + p.width;

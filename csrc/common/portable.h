@@ -21,6 +21,7 @@ struct Range {
 
 // One of `parts` consecutive ranges of [0, count), whose sizes differ by one at most.
 FASTRNN_INLINE constexpr Range partition(int64_t count, int64_t part, int64_t parts) {
+  if (parts == 1) return {0, count};  // Spares a small call two divisions.
   return {count * part / parts, count * (part + 1) / parts};
 }
 

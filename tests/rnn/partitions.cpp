@@ -49,8 +49,8 @@ void lstm(const char* name, int inputs, int hidden, int directions, const Length
        "batch_stride", "time_stride", "resets"});
   const RnnLayout layout{args};
   const Sequences sequences(layout, false);
-  const LstmPlan plan =
-      plan_lstm({batch, sequences.tokens(), steps, inputs, hidden, directions, backward}, kThreads);
+  const RnnPlan plan =
+      plan_rnn({batch, sequences.tokens(), steps, inputs, hidden, directions, backward}, kThreads);
   std::vector<double> work(kThreads);
   for (int rank = 0; rank < plan.threads(); ++rank) {
     const int64_t units = partition_vectors(hidden, rank % plan.members, plan.members).size();
@@ -74,10 +74,10 @@ void attention(const char* name, int64_t queries, const Lengths& keys) {
                          "query", "key", "value", "weight_slots", "scale", "strides"});
   args.entries.back().second.items.resize(6);
   const AttentionParams p{args};
-  const std::vector<Cut> cuts = cut_queries(p, kThreads, false);
+  const std::vector<Boundary> boundaries = partition_queries(p, kThreads, false);
   std::vector<double> work(kThreads);
-  for (size_t part = 0; part + 1 < cuts.size(); ++part) {
-    for_each_row(p, cuts[part], cuts[part + 1],
+  for (size_t part = 0; part + 1 < boundaries.size(); ++part) {
+    for_each_row(p, boundaries[part], boundaries[part + 1],
                  [&](int64_t row, Range own) { work[part] += own.size() * keys[row]; });
   }
   report(name, work);

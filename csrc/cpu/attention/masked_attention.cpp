@@ -119,9 +119,9 @@ struct Worker {
           query_buffer.widened(p.query.at<T>(p.queries, row, first), count, p.key_width);
       const Matrix<float> weights = weight_buffer.shaped(count, real.count);
       inner(count, real.count, p.key_width, query, real_rows(p.key, row), weights);
-      for_each_group(count, [&](int64_t i, int rows) {
+      for_each_softmax_tile(count, [&](int64_t i, int rows) {
         const auto scores = rows_of(weights(i), weights.stride);
-        softmax_group(
+        softmax_tile(
             rows, [n = real.count](int) { return n; }, scores,
             [=, scale = p.scale](int r, int64_t j) { return load(scores(r) + j) * scale; },
             [=](int r, int64_t j, Vec v) { store(scores(r) + j, v); });
@@ -131,8 +131,8 @@ struct Worker {
   }
 
   template <class Body>
-  void for_each_group(int64_t queries, Body body) const {
-    const int64_t most = group_rows(real.count);
+  void for_each_softmax_tile(int64_t queries, Body body) const {
+    const int64_t most = softmax_rows(real.count);
     for (int64_t i = 0; i < queries; i += most) body(i, std::min(most, queries - i));
   }
 
@@ -151,10 +151,10 @@ struct Worker {
   }
 };
 
-// Calls body(part) for each run between two cuts.
+// Calls body(part) for each run between two boundaries.
 template <class Body>
-void for_each_part(const std::vector<Cut>& cuts, Body body) {
-  const int parts = cuts.size() - 1;
+void for_each_part(const std::vector<Boundary>& boundaries, Body body) {
+  const int parts = boundaries.size() - 1;
   parallel(parts, [&](int rank, int ranks) {
     const FlushDenormals flush;
     for (int part = rank; part < parts; part += ranks) body(part);
@@ -166,11 +166,11 @@ void forward(const AttentionParams& p, int threads) {
   T* context = p.args["context"];      // [query_total, value_width]
   T* all_weights = p.args["weights"];  // See weight_slots. May be null.
   prefer_huge_pages(context, p.queries.total * p.value_width * sizeof(T));
-  const std::vector<Cut> cuts = cut_queries(p, threads, false);
-  for_each_part(cuts, [&](int part) {
+  const std::vector<Boundary> boundaries = partition_queries(p, threads, false);
+  for_each_part(boundaries, [&](int part) {
     Worker<T> worker{p};
     const RealKeys& real = worker.real;
-    for_each_row(p, cuts[part], cuts[part + 1], [&](int64_t row, Range queries) {
+    for_each_row(p, boundaries[part], boundaries[part + 1], [&](int64_t row, Range queries) {
       worker.real.find(p, row);
       worker.for_each_block(row, queries, [&](int64_t first, int64_t count, auto, auto weights) {
         worker.mix_into(context, p.value_width, row, first, count, weights, p.value);
@@ -206,8 +206,7 @@ void spread_pairs(int64_t keys, int64_t count, int64_t width, Matrix<float> fact
                   Matrix<float> out, bool add) {
   pair_rows(factors, count, keys, {factors.data, factors.stride});
   multiply(keys, width, pair_count(count), Strided{rows_of(factors.data, 1), factors.stride},
-           right_pairs(ByRows{rows}, count), out,
-           [&](int64_t j) { return add ? out(j) : nullptr; });
+           b_pairs(ByRows{rows}, count), out, [&](int64_t j) { return add ? out(j) : nullptr; });
 }
 
 // One thread's terms of both key gradients, for a row that several threads share.
@@ -241,9 +240,9 @@ struct Backward {
       const T* direct = grad_weights + p.weights_of(row, first + i).begin;
       for (int64_t j = 0; j < real.count; ++j) result(i)[j] += widen(direct[real.position(j)]);
     }
-    thread.for_each_group(count, [&](int64_t i, int rows) {
+    thread.for_each_softmax_tile(count, [&](int64_t i, int rows) {
       const auto y = rows_of(weights(i), weights.stride), grad = rows_of(result(i), result.stride);
-      softmax_group_gradient<false>(
+      softmax_tile_gradient<false>(
           rows, [n = real.count](int) { return n; },
           [=](int r, int64_t j) { return load(y(r) + j); },
           [=](int r, int64_t j) { return load(grad(r) + j); },
@@ -262,8 +261,8 @@ struct Backward {
           const auto spread = [&](int to, Matrix<float> factors, Matrix<const float> rows,
                                   bool add) {
             if (!grads[to].data) return;
-            if constexpr (kHasPairs && std::is_same_v<T, BFloat16>) {
-              if (in_pairs<T>() && count > kFewRows) {
+            if constexpr (kHasBFloat16Dot && std::is_same_v<T, BFloat16>) {
+              if (uses_bfloat16_dot<T>() && count > kFewRows) {
                 return spread_pairs(thread.real.count, count, grads[to].width, factors, rows,
                                     sums[to], add);
               }
@@ -301,7 +300,7 @@ struct Backward {
     }
   }
 
-  // Adds up, in order, one share of the keys of a row that several threads worked on.
+  // Adds up, in order, one part of the keys of a row that several threads worked on.
   void combine(std::span<const PartialSums> terms, int rank, int ranks) const {
     const int64_t row = terms[0].row;
     RealKeys real;
@@ -327,14 +326,14 @@ struct Backward {
     for (const auto& [data, width] : grads) {
       if (data) prefer_huge_pages(data, p.keys.total * width * sizeof(T));
     }
-    const std::vector<Cut> cuts = cut_queries(p, threads, true);
-    std::vector<PartialSums> partials(2 * (cuts.size() - 1));  // A run's first and last rows.
-    for_each_part(cuts, [&](int part) {
+    const std::vector<Boundary> boundaries = partition_queries(p, threads, true);
+    std::vector<PartialSums> partials(2 * (boundaries.size() - 1));  // A run's first and last rows.
+    for_each_part(boundaries, [&](int part) {
       Thread thread{{p}};
-      for_each_row(p, cuts[part], cuts[part + 1], [&](int64_t row, Range queries) {
+      for_each_row(p, boundaries[part], boundaries[part + 1], [&](int64_t row, Range queries) {
         thread.real.find(p, row);
         if (queries.size() == p.queries.slots(row)) return whole_row(thread, row);
-        PartialSums& partial = partials[2 * part + (row != cuts[part].row)];
+        PartialSums& partial = partials[2 * part + (row != boundaries[part].row)];
         partial.row = row;
         for (int i : {0, 1}) {
           partial.sums[i] =
@@ -358,14 +357,14 @@ struct Backward {
 
 FASTRNN_KERNEL(masked_attention_forward) {
   const AttentionParams p{args};
-  p.require_sound();
+  p.require_valid();
   dispatch(args["dtype"], [&]<class T>(T) { forward<T>(p, args["threads"]); });
   return 0;
 }
 
 FASTRNN_KERNEL(masked_attention_backward) {
   const AttentionParams p{args};
-  p.require_sound();
+  p.require_valid();
   dispatch(args["dtype"], [&]<class T>(T) { Backward<T>{p}.run(args["threads"]); });
   return 0;
 }

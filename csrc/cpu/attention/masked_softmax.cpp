@@ -13,7 +13,7 @@ constexpr int64_t kRowCost = 48, kParallelCost = 16384;
 TokenRows read_rows(const Args& args) {
   const TokenRows rows{args["offsets"], args["lengths"], args["rows"],
                        args["width"],   args["total"],   args["rows_per_length"]};
-  rows.require_sound();
+  rows.require_valid();
   return rows;
 }
 
@@ -31,42 +31,42 @@ Range own_rows(const TokenRows& rows, int rank, int ranks) {
   return {mine.begin * step, mine.end * step};
 }
 
-struct Group {
+struct RowTile {
   int rows;
-  int64_t first, begin[kGroupRows + 1], length[kGroupRows];
+  int64_t first, begin[kSoftmaxRows + 1], length[kSoftmaxRows];
   float* buffer;
   int64_t buffer_stride;
 };
 
-// Calls body(group, write) for groups of rows, and zeroes their padding in `output`.
+// Calls body(tile, write) for tiles of rows, and zeroes their padding in `output`.
 template <class T, class Body>
 void write_rows(const TokenRows& rows, int threads, T* output, bool buffered, Body body) {
   prefer_huge_pages(output, rows.total * sizeof(T));
-  const int64_t stride = round_up(rows.longest(), kLanes), most = group_rows(stride);
+  const int64_t stride = round_up(rows.longest(), kLanes), most = softmax_rows(stride);
   const bool small = rows.total + rows.count * kRowCost < kParallelCost;
   parallel(small ? 1 : threads, [&](int rank, int ranks) {
     const FlushDenormals flush;
     const Range mine = own_rows(rows, rank, ranks);
     const Scratch<float> buffer(buffered && mine.size() ? most * stride : 0);
-    Group group{.buffer = buffer.data(), .buffer_stride = stride};
+    RowTile tile{.buffer = buffer.data(), .buffer_stride = stride};
     const auto write = [&](int r, int64_t i, Vec v) __attribute__((always_inline)) {
-      store(output + group.begin[r] + i, v, group.begin[r + 1] - group.begin[r] - i);
+      store(output + tile.begin[r] + i, v, tile.begin[r + 1] - tile.begin[r] - i);
     };
     int64_t length = 0, valid_until = 0;
-    for (group.first = mine.begin; group.first < mine.end; group.first += group.rows) {
-      group.rows = std::min(most, mine.end - group.first);
-      for (int r = 0; r <= group.rows; ++r) group.begin[r] = rows.begin(group.first + r);
-      for (int r = 0; r < group.rows; ++r) {
-        if (const int64_t row = group.first + r, step = rows.rows_per_length; row >= valid_until) {
+    for (tile.first = mine.begin; tile.first < mine.end; tile.first += tile.rows) {
+      tile.rows = std::min(most, mine.end - tile.first);
+      for (int r = 0; r <= tile.rows; ++r) tile.begin[r] = rows.begin(tile.first + r);
+      for (int r = 0; r < tile.rows; ++r) {
+        if (const int64_t row = tile.first + r, step = rows.rows_per_length; row >= valid_until) {
           length = rows.length(row);
           valid_until = step == 1 ? 0 : round_up(row + 1, step);
         }
-        group.length[r] = length;
+        tile.length[r] = length;
       }
-      body(group, write);
-      for (int r = 0; r < group.rows; ++r) {
-        const int64_t slots = group.begin[r + 1] - group.begin[r];
-        for (int64_t i = round_up(group.length[r], kLanes); i < slots; i += kLanes)
+      body(tile, write);
+      for (int r = 0; r < tile.rows; ++r) {
+        const int64_t slots = tile.begin[r + 1] - tile.begin[r];
+        for (int64_t i = round_up(tile.length[r], kLanes); i < slots; i += kLanes)
           write(r, i, Vec{});
       }
     }
@@ -95,20 +95,20 @@ FASTRNN_KERNEL(masked_softmax_forward) {
   dispatch(args["dtype"], [&]<class T>(T) {
     const T* scores = args["scores"];  // [total]
     T* weights = args["weights"];      // [total]
-    write_rows(rows, args["threads"], weights, true, [&](const Group& group, auto write) {
-      int64_t flags[kGroupRows];
-      for (int r = 0; mask && r < group.rows; ++r) {
-        flags[r] = (group.first + r) / rows_per_mask % mask_rows * rows.width;
+    write_rows(rows, args["threads"], weights, true, [&](const RowTile& tile, auto write) {
+      int64_t flags[kSoftmaxRows];
+      for (int r = 0; mask && r < tile.rows; ++r) {
+        flags[r] = (tile.first + r) / rows_per_mask % mask_rows * rows.width;
       }
       const auto read = [&](int r, int64_t i) __attribute__((always_inline)) {
-        const Vec x = load(scores + group.begin[r] + i, rows.total - group.begin[r] - i);
+        const Vec x = load(scores + tile.begin[r] + i, rows.total - tile.begin[r] - i);
         if (!mask) return x;
         const int64_t at = flags[r] + i;
         return load_flags(mask + at, mask_rows * rows.width - at) ? splat(-INFINITY) : x;
       };
-      softmax_group(
-          group.rows, [&](int r) { return group.length[r]; },
-          [&](int r) { return group.buffer + r * group.buffer_stride; }, read, write);
+      softmax_tile(
+          tile.rows, [&](int r) { return tile.length[r]; },
+          [&](int r) { return tile.buffer + r * tile.buffer_stride; }, read, write);
     });
   });
   return 0;
@@ -119,14 +119,14 @@ FASTRNN_KERNEL(masked_softmax_backward) {
   dispatch(args["dtype"], [&]<class T>(T) {
     const T *weights = args["weights"], *grad = args["grad"];  // [total]
     T* grad_scores = args["grad_scores"];                      // [total]
-    write_rows(rows, args["threads"], grad_scores, false, [&](const Group& group, auto write) {
+    write_rows(rows, args["threads"], grad_scores, false, [&](const RowTile& tile, auto write) {
       const auto reader = [&](const T* from) {
         return [&, from](int r, int64_t i) __attribute__((always_inline)) {
-          return load(from + group.begin[r] + i, group.length[r] - i);
+          return load(from + tile.begin[r] + i, tile.length[r] - i);
         };
       };
-      softmax_group_gradient<sizeof(T) == 2>(
-          group.rows, [&](int r) { return group.length[r]; }, reader(weights), reader(grad), write);
+      softmax_tile_gradient<sizeof(T) == 2>(
+          tile.rows, [&](int r) { return tile.length[r]; }, reader(weights), reader(grad), write);
     });
   });
   return 0;

@@ -1,21 +1,10 @@
-// The two products that attention is made of. Many queries go through the packed matrix product;
-// for a few, packing would cost more than it saves, so keys and values are read where they lie.
+// The two matmuls that attention is made of. Many queries go through the packed matmul;
+// for a few, packing would cost more than it saves, so keys and values are read in place.
 #pragma once
 
 #include "cpu/gemm/matmul.h"
 
 namespace fastrnn {
-
-// Row i starts at data + picks[i] * stride, or at data + i * stride without `picks`.
-template <class T>
-struct Matrix {
-  T* data = nullptr;
-  int64_t stride = 0;
-  const int64_t* picks = nullptr;
-
-  FASTRNN_INLINE T* operator()(int64_t i) const { return data + (picks ? picks[i] : i) * stride; }
-  operator Matrix<const T>() const { return {data, stride, picks}; }
-};
 
 // Entry (i, k) is data[i * stride + k * step].
 struct Factors {
@@ -25,18 +14,18 @@ struct Factors {
 
 // Whether many queries meet keys and values of this type in bfloat16.
 template <class T>
-bool in_pairs() {
-  return std::is_same_v<T, BFloat16> && multiplies_pairs(DType::kBFloat16);
+bool uses_bfloat16_dot() {
+  return std::is_same_v<T, BFloat16> && uses_bfloat16_dot(DType::kBFloat16);
 }
 
-// out(i)[j] = dot(left(i), right(j)), for i < rows and j < columns.
+// out(i)[j] = dot(a(i), b(j)), for i < rows and j < columns.
 template <class T>
-void inner(int64_t rows, int64_t columns, int64_t width, Matrix<const float> left,
-           Matrix<const T> right, Matrix<float> out) {
-  multiply(in_pairs<T>(), rows, columns, width, ByRows{left}, ByColumns{right}, out, no_addend);
+void inner(int64_t rows, int64_t columns, int64_t width, Matrix<const float> a, Matrix<const T> b,
+           Matrix<float> out) {
+  multiply(uses_bfloat16_dot<T>(), rows, columns, width, ByRows{a}, ByColumns{b}, out, no_addend);
 }
 
-// `mix` at a depth of one.
+// `mix` where K is one.
 template <class T>
 void outer(int64_t rows, int64_t width, Factors factors, const T* vector, Matrix<float> out,
            bool add) {
@@ -55,19 +44,19 @@ void outer(int64_t rows, int64_t width, Factors factors, const T* vector, Matrix
 
 // Up to `Vectors` vectors of one row of `mix`, held in registers.
 template <int Vectors, class T>
-void weighted_sum(const float* factors, int64_t step, Matrix<const T> right, Range terms,
+void weighted_sum(const float* factors, int64_t step, Matrix<const T> b, Range terms,
                   int64_t column, int64_t width, float* out, bool add) {
   constexpr int kLast = (Vectors - 1) * kLanes;
   if constexpr (Vectors > 1) {
     if (width <= kLast) {
-      return weighted_sum<Vectors - 1>(factors, step, right, terms, column, width, out, add);
+      return weighted_sum<Vectors - 1>(factors, step, b, terms, column, width, out, add);
     }
   }
   const auto lanes = [&](int j) { return j < Vectors - 1 ? kLanes : width - kLast; };
   Vec sums[Vectors] = {};
   for (int64_t k = terms.begin; k < terms.end; ++k) {
     const Vec factor = splat(factors[k * step]);
-    const T* from = right(k) + column;
+    const T* from = b(k) + column;
 #pragma GCC unroll 16
     for (int j = 0; j < Vectors; ++j) sums[j] += factor * load(from + j * kLanes, lanes(j));
   }
@@ -78,27 +67,27 @@ void weighted_sum(const float* factors, int64_t step, Matrix<const T> right, Ran
   }
 }
 
-// out(i) = the sum over k < depth of factors(i, k) * right(k), added to out(i) if `add`.
+// out(i) = the sum over k < k_size of factors(i, k) * b(k), added to out(i) if `add`.
 template <class T>
-void mix(int64_t rows, int64_t depth, int64_t width, Factors factors, Matrix<const T> right,
+void mix(int64_t rows, int64_t k_size, int64_t width, Factors factors, Matrix<const T> b,
          Matrix<float> out, bool add) {
-  if (rows > kFewRows && depth > 1) {
-    const Strided left{rows_of(factors.data, factors.stride), factors.step};
+  if (rows > kFewRows && k_size > 1) {
+    const Strided a{rows_of(factors.data, factors.stride), factors.step};
     const auto addend = [&](int64_t i) -> const float* { return add ? out(i) : nullptr; };
-    if (in_pairs<T>() && factors.step == 1) {
-      return multiply(true, rows, width, depth, ByRows{left.first}, ByRows{right}, out, addend);
+    if (uses_bfloat16_dot<T>() && factors.step == 1) {
+      return multiply(true, rows, width, k_size, ByRows{a.first}, ByRows{b}, out, addend);
     }
-    return multiply(rows, width, depth, left, ByRows{right}, out, addend);
+    return multiply(rows, width, k_size, a, ByRows{b}, out, addend);
   }
-  if (depth == 1) return outer(rows, width, factors, right(0), out, add);
+  if (k_size == 1) return outer(rows, width, factors, b(0), out, add);
   constexpr int kSums = kRegisters / 2;
   // A run of rows stays in cache for all of its columns, and long sums keep their accuracy.
-  const int64_t run = depth <= 1024 ? 32 : 256;
-  for (int64_t k = 0; k < std::max<int64_t>(depth, 1); k += run) {
-    const Range terms{k, std::min(depth, k + run)};
+  const int64_t run = k_size <= 1024 ? 32 : 256;
+  for (int64_t k = 0; k < std::max<int64_t>(k_size, 1); k += run) {
+    const Range terms{k, std::min(k_size, k + run)};
     for (int64_t i = 0; i < rows; ++i) {
       for (int64_t column = 0; column < width; column += kSums * kLanes) {
-        weighted_sum<kSums>(factors.data + i * factors.stride, factors.step, right, terms, column,
+        weighted_sum<kSums>(factors.data + i * factors.stride, factors.step, b, terms, column,
                             width - column, out(i) + column, add || k > 0);
       }
     }

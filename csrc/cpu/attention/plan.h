@@ -37,9 +37,9 @@ struct AttentionParams {
     return {args[name], strides.at(2 * index), strides.at(2 * index + 1)};
   }
 
-  void require_sound() const {
-    queries.require_sound();
-    keys.require_sound();
+  void require_valid() const {
+    queries.require_valid();
+    keys.require_valid();
     require_in_bounds(weight_slots < 0 || keys.longest() <= weight_slots);
   }
 
@@ -59,13 +59,14 @@ struct AttentionParams {
 };
 
 // A place between two queries.
-struct Cut {
+struct Boundary {
   int64_t row, query;
 };
 
-// Cuts the queries into runs of equal cost, at most one for each thread. A costly row is cut
-// inside, so that a batch of one also uses every thread.
-inline std::vector<Cut> cut_queries(const AttentionParams& p, int threads, bool backward) {
+// Partitions the queries into runs of equal cost, at most one for each thread. A costly row is
+// split inside, so that a batch of one also uses every thread.
+inline std::vector<Boundary> partition_queries(const AttentionParams& p, int threads,
+                                               bool backward) {
   // Costs are in multiply-adds. Reading a key costs as much as using it for kRead queries, and
   // writing a query's results as much as kWrite more keys.
   constexpr int64_t kRead = 4, kWrite = 6, kOverhead = 32, kParallelCost = 400'000, kGrain = 12;
@@ -75,7 +76,7 @@ inline std::vector<Cut> cut_queries(const AttentionParams& p, int threads, bool 
     const double uses = (queries + kRead) * keys + kWrite * queries + 1;
     return ((backward ? 2 : 1) * uses + gradients) * (p.key_width + p.value_width + kOverhead);
   };
-  std::vector<Cut> cuts{{0, 0}};
+  std::vector<Boundary> boundaries{{0, 0}};
   double total = 0, spent = 0;
   for (int64_t row = 0; threads > 1 && row < p.rows; ++row) total += cost(row);
   const int parts = total < kParallelCost ? 1 : threads;
@@ -87,15 +88,16 @@ inline std::vector<Cut> cut_queries(const AttentionParams& p, int threads, bool 
     const bool costly = 16 * cost(row) > total / parts;
     const int64_t pieces = costly ? std::max<int64_t>(queries / kGrain, 1) : 1;
     const int64_t piece = std::lround((goal - spent) / cost(row) * pieces);
-    cuts.push_back(piece < pieces ? Cut{row, piece * queries / pieces} : Cut{row + 1, 0});
+    boundaries.push_back(piece < pieces ? Boundary{row, piece * queries / pieces}
+                                        : Boundary{row + 1, 0});
   }
-  cuts.push_back({p.rows, 0});
-  return cuts;
+  boundaries.push_back({p.rows, 0});
+  return boundaries;
 }
 
-// Calls body(row, range of its queries) for the rows between two cuts, empty ones included.
+// Calls body(row, range of its queries) for the rows between two boundaries, empty ones included.
 template <class Body>
-void for_each_row(const AttentionParams& p, Cut from, Cut to, Body body) {
+void for_each_row(const AttentionParams& p, Boundary from, Boundary to, Body body) {
   for (int64_t row = from.row; row < to.row; ++row) {
     body(row, Range{row == from.row ? from.query : 0, p.queries.slots(row)});
   }

@@ -14,7 +14,7 @@ struct TokenRows {
   const int64_t* lengths;  // [count / rows_per_length], or null.
   int64_t count, width, total, rows_per_length = 1;
 
-  void require_sound() const {
+  void require_valid() const {
     if (offsets) require_offsets(offsets, count, total);
     if (lengths && count) require_lengths(lengths, count / rows_per_length, width);
   }
@@ -46,20 +46,20 @@ FASTRNN_INLINE float sum_of(int64_t count, Term term) {
   return total;
 }
 
-// A short row is one chain of dependent steps, so a group of rows takes each step together.
-constexpr int kGroupRows = 8;
+// A short row is one chain of dependent steps, so a tile of rows takes each step together.
+constexpr int kSoftmaxRows = 8;
 
-// How many rows of this length a group should have to stay in L1.
-inline int group_rows(int64_t length) { return length <= 256 ? kGroupRows : 1; }
+// How many rows of this length a tile should have to stay in L1.
+inline int softmax_rows(int64_t length) { return length <= 256 ? kSoftmaxRows : 1; }
 
 // Calls write(r, i, weights) for the vectors of the softmax of read(r, i), where r < rows <=
-// kGroupRows and i < length(r). A score of -inf gets zero, even beside NaN. buffer(r) holds whole
+// kSoftmaxRows and i < length(r). A score of -inf gets zero, even beside NaN. buffer(r) holds whole
 // vectors; both callbacks may use it too.
 template <class Length, class Buffer, class Read, class Write>
-FASTRNN_INLINE void softmax_group(int rows, Length length, Buffer buffer, Read read, Write write) {
+FASTRNN_INLINE void softmax_tile(int rows, Length length, Buffer buffer, Read read, Write write) {
   // Negative zero marks the absent entries among the exponentials, and adds nothing.
   const Vec lowest = splat(-INFINITY), absent = splat(-0.0f);
-  float peaks[kGroupRows], inverses[kGroupRows];
+  float peaks[kSoftmaxRows], inverses[kSoftmaxRows];
   for (int r = 0; r < rows; ++r) {
     const int64_t count = length(r);
     float* row = buffer(r);
@@ -93,9 +93,9 @@ FASTRNN_INLINE void softmax_group(int rows, Length length, Buffer buffer, Read r
 // length(r), the gradient is zero and grad(r, i) is ignored. Weights that were `Rounded` to 16 bits
 // miss a sum of 1 by enough to spoil the gradient of a dominant one, so that sum is divided out.
 template <bool Rounded, class Length, class Weight, class Grad, class Write>
-FASTRNN_INLINE void softmax_group_gradient(int rows, Length length, Weight weight, Grad grad,
-                                           Write write) {
-  float means[kGroupRows];
+FASTRNN_INLINE void softmax_tile_gradient(int rows, Length length, Weight weight, Grad grad,
+                                          Write write) {
+  float means[kSoftmaxRows];
   for (int r = 0; r < rows; ++r) {
     means[r] = sum_of(length(r), [&](int64_t i) {
       const Vec y = weight(r, i);

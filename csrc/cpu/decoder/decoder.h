@@ -15,30 +15,33 @@
 
 namespace fastrnn {
 
-// Every tensor arrives in float32, whatever the dtype that sets the products' precision.
-struct DecoderInputs : LstmInputs {
-  explicit DecoderInputs(const Args& args) : LstmInputs{{args}, DType::kFloat32} {}
+constexpr int kLstmGates = LstmCell::kGates;
+
+// Every tensor arrives in float32, whatever the dtype that sets the matmuls' precision.
+struct DecoderInputs : RnnInputs {
+  explicit DecoderInputs(const Args& args)
+      : RnnInputs{{args}, DType::kFloat32, CellKind::kLstm, 0} {}
 
   int64_t x_size = input_size - hidden_size;  // E. The cell's input is [x, o].
   const float* keys = args["keys"];           // [source_rows, H]
   const float* values = args["values"];
-  const float* weight_combine = args["weight_combine"];  // [H, H]
-  const uint8_t* keep = args["keep"];                    // [rows, H], or null.
+  Elements weight_combine = typed("weight_combine");  // [H, H]
+  const uint8_t* keep = args["keep"];                 // [rows, H], or null.
   float keep_scale = args["keep_scale"];
   TokenRows sources{args["source_offsets"], nullptr, batch, 0, args["source_rows"]};
-  int64_t longest_source = (sources.require_sound(), sources.longest());
+  int64_t longest_source = (sources.require_valid(), sources.longest());
 
-  LstmWork work(const Sequences& sequences, bool backward) const {
-    LstmWork work = LstmInputs::work(sequences, backward);
+  RnnWork work(const Sequences& sequences, bool backward) const {
+    RnnWork work = RnnInputs::work(sequences, backward);
     work.input_size = x_size;
-    work.state_size = 2 * hidden_size + hidden_size / kGates;  // W_hh, W_o and W_c.
-    work.meetings = 2;
+    work.step_weights = (2 * kLstmGates + 1) * hidden_size;  // W_hh, W_o and W_c.
+    work.barriers = 2;
     work.sums_by_group = false;
     return work;
   }
 
-  // Behind the LSTM's cache lies y, as [rows, H].
-  float* cached_y() const { return cache ? cache + rows * kCachedParts * hidden_size : nullptr; }
+  // Behind the LSTM's cache comes y, as [rows, H].
+  float* cached_y() const { return cache ? cache + rows * cache_stride : nullptr; }
 
   // x where dropout spares entry `at` of the output, scaled; zero times x elsewhere.
   FASTRNN_INLINE Vec drop(Vec x, int64_t at, int64_t count) const {
@@ -49,37 +52,6 @@ struct DecoderInputs : LstmInputs {
     for (int i = 0; i < kLanes; ++i) spared[i] = bytes[i];
     return x * (spared != 0 ? splat(keep_scale) : Vec{});
   }
-};
-
-// A member's slice of a weight that every step multiplies by. Without panels it is read in place.
-template <class Right>
-class StepWeight {
- public:
-  StepWeight(bool paired, const Right& right, int64_t depth, int64_t columns, bool packed,
-             Arena& arena)
-      : paired_(paired),
-        right_(right),
-        depth_(depth),
-        columns_(columns),
-        panels_(packed ? arena.take<float>(PackedMatrix::floats(depth, columns)) : nullptr) {}
-
-  // The same members of all teams share their panels, and must meet after this.
-  void pack(int team, int teams) {
-    if (panels_) packed_.emplace(paired_, right_, depth_, columns_, panels_, team, teams);
-  }
-
-  template <class Row, class Out, class Addend>
-  void multiply(int64_t rows, Row left, Out out, Addend addend) {
-    if (packed_) return packed_->multiply(rows, ByRows{left}, out, addend);
-    fastrnn::multiply(paired_, rows, columns_, depth_, ByRows{left}, right_, out, addend);
-  }
-
- private:
-  const bool paired_;
-  const Right right_;
-  const int64_t depth_, columns_;
-  float* const panels_;
-  std::optional<PackedMatrix> packed_;
 };
 
 // Dot products with the source tokens, of which each member of a team has a part.
@@ -110,19 +82,17 @@ class DecoderMember : public TeamMember {
                 Arena& arena)
       : TeamMember(place),
         decoder_(in),
-        input_weight_(in.weights.items.at(0)),
-        state_weight_(in.weights.items.at(1)),
-        own_stride_(padded_stride(units_.size())),
-        h_stride_(padded_stride(hidden_)),
-        group_rows_(group_rows(in.longest_source)),
+        weights_(in.weights_of(0)),
+        cells_{units_.size(), hidden_},
+        softmax_rows_(softmax_rows(in.longest_source)),
         attention_stride_(round_up(in.longest_source, kLanes)),
-        attention_(arena.take<float>(group_rows_ * attention_stride_)),
+        attention_(arena.take<float>(softmax_rows_ * attention_stride_)),
         scores_(member_ ? workers[rank_ - 1].scores_ : SplitDots(in, plan_.members, arena)) {}
 
-  template <class... Weight>
-  void pack(Weight&... weights) {
-    (weights.pack(team_, plan_.teams), ...);
-    meet_all();
+  // The same members of all teams share their panels.
+  void load_weights(std::initializer_list<std::pair<StepWeight&, WeightSlice>> weights) {
+    for (const auto& [weight, slice] : weights) weight.load(slice, team_, plan_.teams);
+    global_barrier();
   }
 
   Range source(const Sequence& sequence) const {
@@ -152,15 +122,15 @@ class DecoderMember : public TeamMember {
 
   float* attention(int r) const { return attention_ + r * attention_stride_; }
 
-  // Calls body(first, rows) for groups of the running sequences, with the softmax of the scores of
+  // Calls body(first, rows) for tiles of the running sequences, with the softmax of the scores of
   // sequence first + r in attention(r).
   template <class Body>
   void for_each_softmax(const Wave& wave, const Step& step, Body body) const {
-    for (int64_t first = 0; first < step.running; first += group_rows_) {
-      const int rows = std::min<int64_t>(group_rows_, step.running - first);
-      Range tokens[kGroupRows];
+    for (int64_t first = 0; first < step.running; first += softmax_rows_) {
+      const int rows = std::min<int64_t>(softmax_rows_, step.running - first);
+      Range tokens[kSoftmaxRows];
       for (int r = 0; r < rows; ++r) tokens[r] = source(wave[first + r]);
-      softmax_group(
+      softmax_tile(
           rows, [&](int r) { return tokens[r].size(); }, [&](int r) { return attention(r); },
           [&](int r, int64_t i) { return scores_.sums(tokens[r].begin + i, tokens[r].size() - i); },
           [&](int r, int64_t i, Vec weights) { store(attention(r) + i, weights); });
@@ -169,9 +139,9 @@ class DecoderMember : public TeamMember {
   }
 
   const DecoderInputs& decoder_;
-  const float *const input_weight_, *const state_weight_;
-  const int64_t own_stride_, h_stride_;
-  const int group_rows_;
+  const Weights weights_;
+  const Cells<LstmCell> cells_;
+  const int softmax_rows_;
   const int64_t attention_stride_;
   float* const attention_;
   const SplitDots scores_;  // The team's.

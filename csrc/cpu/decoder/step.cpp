@@ -5,7 +5,7 @@
 //   o = tanh(softmax(keys h) values + h W_c^T)                         logits = o W_v^T
 //
 // Rows with the same parent, or the same token, share that term of the cell's input. Threads own
-// columns of the products, so that each weight is read once however few the rows are, and they own
+// columns of the matmuls, so that each weight is read once however few the rows are, and they own
 // sentences in the attention.
 #include "cpu/attention/matmuls.h"
 #include "cpu/attention/softmax.h"
@@ -26,13 +26,15 @@ struct StepParams {
   TokenRows sources{args["source_offsets"], nullptr, batch, 0, args["source_rows"]};
   const float *keys = args["keys"], *values = args["values"];  // [source_rows, H]
   const float* embedding = args["embedding"];                  // [words, E]
-  const float *weight_ih = args["weight_ih"], *weight_hh = args["weight_hh"];
-  const float *bias_ih = args["bias_ih"], *bias_hh = args["bias_hh"];  // [4H]
-  const float* weight_combine = args["weight_combine"];                // [H, H]
-  const float* weight_vocab = args["weight_vocab"];                    // [words, H]
-  const float* earlier = args["earlier"];  // [capacity, 3H]: o, h and c.
+  Elements weight_ih = floats("weight_ih"), weight_hh = floats("weight_hh");
+  Elements bias_ih = floats("bias_ih"), bias_hh = floats("bias_hh");  // [4H]
+  Elements weight_combine = floats("weight_combine");                 // [H, H]
+  Elements weight_vocab = floats("weight_vocab");                     // [words, H]
+  const float* earlier = args["earlier"];                             // [capacity, 3H]: o, h and c.
   float* state = args["state"];
   float* logits = args["logits"];  // [capacity, words]
+
+  Elements floats(std::string_view name) const { return {args[name], DType::kFloat32}; }
 };
 
 enum Part { kOutput, kHidden, kCell, kParts };
@@ -55,64 +57,59 @@ class Step {
         rows_(tokens.size()),
         parents_(std::move(parents)),
         tokens_(std::move(tokens)),
-        z_stride_(padded_stride(kGates * round_up(p.hidden, kLanes))),
         arena_([&](Arena& arena) {
-          from_parents_ = arena.take<float>(parents_.values.size() * z_stride_);
-          from_tokens_ = arena.take<float>(tokens_.values.size() * z_stride_);
+          // Each range of units has room to be read in whole vectors, for each gate.
+          const int64_t width = LstmCell::kGates * round_up(p.hidden, kLanes);
+          from_parents_ = take_rows(arena, parents_.values.size(), width);
+          from_tokens_ = take_rows(arena, tokens_.values.size(), width);
+          bias_ = arena.take<float>(width);
+          one_row_ = take_rows(arena, 2, p.hidden);
         }) {}
 
   void advance_cells(Range units) const {
-    const int64_t hidden = p_.hidden, fed = p_.embed + hidden;
-    const int64_t columns = kGates * round_up(units.size(), kLanes), first = kGates * units.begin;
-    const auto gates = [&](const float* weight, int64_t stride) {
-      return GateRows<float>{weight, stride, hidden, units};
+    constexpr int kGates = LstmCell::kGates;
+    const int64_t hidden = p_.hidden, fed = p_.embed + hidden, first = kGates * units.begin;
+    const auto add_term = [&](Elements weight, int64_t stride, int64_t k_size, int64_t rows,
+                              Matrix<const float> a, Matrix<float> out, AddendRows addend) {
+      multiply_by(WeightSlice::rows(weight, stride, k_size, kGates, hidden, units), false, rows, a,
+                  out, addend);
     };
     const auto earlier = [&](Part part) {
       return Matrix<const float>{p_.earlier + part * hidden, kParts * hidden,
                                  parents_.values.data()};
     };
-    const auto by_parent = rows_of(from_parents_ + first, z_stride_);
-    const auto by_token = rows_of(from_tokens_ + first, z_stride_);
+    const Matrix<float> by_parent = from_parents_.from(0, first),
+                        by_token = from_tokens_.from(0, first);
     const int64_t parents = parents_.values.size(), tokens = tokens_.values.size();
     const Matrix<const float> embedded{p_.embedding, p_.embed, tokens_.values.data()};
-    multiply(tokens, columns, p_.embed, ByRows{embedded}, ByColumns{gates(p_.weight_ih, fed)},
-             by_token, no_addend);
-    multiply(parents, columns, hidden, ByRows{earlier(kOutput)},
-             ByColumns{gates(p_.weight_ih + p_.embed, fed)}, by_parent, no_addend);
-    multiply(parents, columns, hidden, ByRows{earlier(kHidden)},
-             ByColumns{gates(p_.weight_hh, hidden)}, by_parent, by_parent);
+    add_biases(p_.bias_ih, p_.bias_hh, kGates, hidden, units, bias_ + first);
+    add_term(p_.weight_ih, fed, p_.embed, tokens, embedded, by_token, {bias_ + first});
+    add_term(p_.weight_ih + p_.embed, fed, hidden, parents, earlier(kOutput), by_parent, {});
+    add_term(p_.weight_hh, hidden, hidden, parents, earlier(kHidden), by_parent, by_parent);
 
+    const Cells<LstmCell> cells{units.size(), hidden};
+    float *c = one_row_(0) + units.begin, *last = one_row_(1) + units.begin;
     for (int64_t row = 0; row < rows_; ++row) {
       const float *a = by_parent(parents_.places[row]), *b = by_token(tokens_.places[row]);
-      const float* cell = earlier(kCell)(parents_.places[row]);
-      float *h = state(kHidden)(row), *next_cell = state(kCell)(row);
-      for (int64_t unit = units.begin; unit < units.end; unit += kLanes, a += kPanel, b += kPanel) {
-        const int64_t count = units.end - unit;
-        const auto z = [&](int gate) {
-          const int64_t at = gate * hidden + unit;
-          return load(a + gate * kLanes) + load(b + gate * kLanes) +
-                 (load(p_.bias_ih + at, count) + load(p_.bias_hh + at, count));
-        };
-        Gates<Vec> opened{z(0), z(1), z(2), z(3)};
-        Vec c = load(cell + unit, count);
-        advance_cell<VectorMath>(opened, c, Peepholes<Vec>{});
-        store(next_cell + unit, c, count);
-        store(h + unit, opened.o, count);
-      }
-      // A second pass: as one, the chain of dependent instructions is too long to overlap the next.
-      for (int64_t unit = units.begin; unit < units.end; unit += kLanes) {
-        const int64_t count = units.end - unit;
-        const Vec o = load(h + unit, count), c = load(next_cell + unit, count);
-        store(h + unit, hidden_state<VectorMath>(o, c), count);
+      const auto slots = [&](int64_t own) {
+        return cells.slots_of([&](int gate) {
+          return load(a + gate * cells.size + own) + load(b + gate * cells.size + own);
+        });
+      };
+      fill_vectors(c, earlier(kCell)(parents_.places[row]) + units.begin, cells.size);
+      cells.advance(slots, c, last, nullptr);
+      convert(c, cells.size, state(kCell)(row) + units.begin);
+      float* h = state(kHidden)(row) + units.begin;
+      for (int64_t own = 0; own < cells.size; own += kLanes) {
+        store(h + own, cells.output(c, last, own), cells.size - own);
       }
     }
   }
 
   // out = the rows' `part` times these rows of `weight`.
-  void project(Part part, const float* weight, Range columns, Matrix<float> out) const {
-    out.data += columns.begin;
-    multiply(rows_, columns.size(), p_.hidden, ByRows{state(part)},
-             ByColumns{rows_of(weight + columns.begin * p_.hidden, p_.hidden)}, out, no_addend);
+  void project(Part part, Elements weight, Range columns, Matrix<float> out) const {
+    multiply_by(WeightSlice::rows(weight, p_.hidden, p_.hidden, 1, 0, columns), false, rows_,
+                state(part), out.from(0, columns.begin));
   }
 
   // Adds the context to the outputs of these sentences, and squashes them.
@@ -127,7 +124,7 @@ class Step {
         const Matrix<float> outputs = state(kOutput, first);
         inner<float>(rows, length, hidden, state(kHidden, first), {p_.keys + at, hidden},
                      {scores.data(), stride});
-        softmax_group(
+        softmax_tile(
             rows, [&](int) { return length; }, weights,
             [&](int r, int64_t j) { return load(weights(r) + j, length - j); },
             [&](int r, int64_t j, Vec weight) { store(weights(r) + j, weight); });
@@ -150,15 +147,16 @@ class Step {
   const StepParams& p_;
   const int64_t rows_;
   const Distinct parents_, tokens_;
-  const int64_t z_stride_;
-  float *from_parents_, *from_tokens_;
+  Matrix<float> from_parents_, from_tokens_;
+  Matrix<float> one_row_;  // Its c and its output gate.
+  float* bias_;
   Arena arena_;
 };
 
 // Returns the number of rows.
 FASTRNN_KERNEL(decoder_step_forward) {
   const StepParams p{args};
-  p.sources.require_sound();
+  p.sources.require_valid();
   std::vector<int64_t> parents, tokens;
   p.offsets[0] = 0;
   for (int64_t i = 0; i < p.batch; ++i) {

@@ -1,6 +1,6 @@
-// Products in bfloat16. A 32-bit lane holds a *pair* of entries that are neighbours in depth, and
-// one instruction multiplies two pairs and adds both results in float32. So a paired product is an
-// ordinary one of half the depth, with another innermost instruction.
+// Matmuls by the bfloat16 dot instruction. A 32-bit lane holds a *pair* of entries that are
+// neighbours along K, and the instruction multiplies two pairs and adds both results in float32. So
+// such a matmul is an ordinary one of half the K, with another innermost instruction.
 #pragma once
 
 #include <type_traits>
@@ -11,10 +11,10 @@
 namespace fastrnn {
 
 #ifdef __AVX512F__
-constexpr bool kHasPairs = true;
+constexpr bool kHasBFloat16Dot = true;
 
 // Intel's instruction is no faster than two FMAs.
-inline bool multiplies_pairs(DType dtype) {
+inline bool uses_bfloat16_dot(DType dtype) {
   return dtype == DType::kBFloat16 && __builtin_cpu_is("amd") &&
          __builtin_cpu_supports("avx512bf16");
 }
@@ -47,8 +47,8 @@ FASTRNN_INLINE Vec load_pairs(const float* from, int64_t count) {
   return round_both(load(from, count), high);
 }
 #else
-constexpr bool kHasPairs = false;
-inline bool multiplies_pairs(DType) { return false; }
+constexpr bool kHasBFloat16Dot = false;
+inline bool uses_bfloat16_dot(DType) { return false; }
 Vec add_pair_products(Vec sum, Vec a, Vec b);
 Vec pair_lanes(Vec even, Vec odd);
 #endif
@@ -84,54 +84,54 @@ FASTRNN_INLINE Vec load(PairsAcross<T> from, int64_t count) {
 template <class Line>
 struct Along {
   Line line;
-  int64_t depth;
-  PairsAlong<EntryOf<Line>> operator()(int64_t i) const { return {line(i), depth}; }
+  int64_t k_size;
+  PairsAlong<EntryOf<Line>> operator()(int64_t i) const { return {line(i), k_size}; }
 };
 
 template <class Row>
 struct Across {
   Row row;
-  int64_t depth;
+  int64_t k_size;
   PairsAcross<EntryOf<Row>> operator()(int64_t k) const {
-    return {row(2 * k), 2 * k + 1 < depth ? row(2 * k + 1) : nullptr};
+    return {row(2 * k), 2 * k + 1 < k_size ? row(2 * k + 1) : nullptr};
   }
 };
 
-inline int64_t pair_count(int64_t depth) { return ceil_div(depth, 2); }
+inline int64_t pair_count(int64_t k_size) { return ceil_div(k_size, 2); }
 
 template <class Row>
-ByRows<Along<Row>> left_pairs(const ByRows<Row>& left, int64_t depth) {
-  return {{left.row, depth}};
+ByRows<Along<Row>> a_pairs(const ByRows<Row>& a, int64_t k_size) {
+  return {{a.row, k_size}};
 }
 
 template <class Row>
-ByRows<Across<Row>> right_pairs(const ByRows<Row>& right, int64_t depth) {
-  return {{right.row, depth}};
+ByRows<Across<Row>> b_pairs(const ByRows<Row>& b, int64_t k_size) {
+  return {{b.row, k_size}};
 }
 
 template <class Column>
-ByColumns<Along<Column>> right_pairs(const ByColumns<Column>& right, int64_t depth) {
-  return {{right.column, depth}};
+ByColumns<Along<Column>> b_pairs(const ByColumns<Column>& b, int64_t k_size) {
+  return {{b.column, k_size}};
 }
 
-template <class Right>
-constexpr bool kIsPaired = false;
+template <class B>
+constexpr bool kHoldsPairs = false;
 template <class Row>
-constexpr bool kIsPaired<ByRows<Across<Row>>> = true;
+constexpr bool kHoldsPairs<ByRows<Across<Row>>> = true;
 template <class Column>
-constexpr bool kIsPaired<ByColumns<Along<Column>>> = true;
+constexpr bool kHoldsPairs<ByColumns<Along<Column>>> = true;
 
-// Whether to compile a paired product for this operand.
+// Whether to compile a bfloat16 dot matmul for this operand.
 template <class Operand>
 constexpr bool kMayPair = false;
 template <template <class> class Form, class Line>
-constexpr bool kMayPair<Form<Line>> = kHasPairs && !std::is_same_v<EntryOf<Line>, Float16>;
+constexpr bool kMayPair<Form<Line>> = kHasBFloat16Dot && !std::is_same_v<EntryOf<Line>, Float16>;
 
-// Writes the pairs between `depth` rows, which a Strided left operand needs. `to` may be `from`.
+// Writes the pairs between `k_size` rows, which a Strided A needs. `to` may be `from`.
 template <class Row>
-void pair_rows(Row from, int64_t depth, int64_t width, RowsOf<float> to) {
-  for (int64_t k = 0; k < pair_count(depth); ++k) {
-    const auto pairs = Across<Row>{from, depth}(k);
+void pair_rows(Row from, int64_t k_size, int64_t width, RowsOf<float> to) {
+  for (int64_t k = 0; k < pair_count(k_size); ++k) {
+    const auto pairs = Across<Row>{from, k_size}(k);
     for (int64_t j = 0; j < width; j += kLanes) {
       store(to(k) + j, load(pairs + j, width - j), width - j);
     }

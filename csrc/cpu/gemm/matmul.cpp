@@ -1,4 +1,4 @@
-// The innermost loop of every CPU matrix product: a tile of results held in registers.
+// The innermost loop of every CPU matmul: a tile of results held in registers.
 #include "cpu/gemm/matmul.h"
 
 #include <array>
@@ -7,37 +7,37 @@ namespace fastrnn {
 namespace {
 
 // `width` covers more than Vectors - 1 vectors, and the panel's rows are `stride` floats apart.
-template <bool Paired, int Rows, int Vectors>
-void fixed_tile(const Tile& tile, const float* panel, int64_t stride, int64_t depth, int64_t column,
-                int width) {
+template <bool BFloat16Dot, int Rows, int Vectors>
+void fixed_tile(const Tile& tile, const float* panel, int64_t stride, int64_t k_size,
+                int64_t column, int width) {
   Vec sums[Rows][Vectors];
-  const float* left[Rows];
+  const float* a[Rows];
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) {
-    left[i] = tile.left[i];
+    a[i] = tile.a[i];
 #pragma GCC unroll 4
     for (int j = 0; j < Vectors; ++j) {
       sums[i][j] = Vec{};
       if (j * kLanes % 16 == 0) __builtin_prefetch(tile.out[i] + column + j * kLanes, 1);
     }
   }
-  const int64_t step = tile.left_step, ahead_step = tile.ahead_step;
+  const int64_t step = tile.a_step, ahead_step = tile.ahead_step;
   const float* ahead = tile.ahead;
-  for (int64_t k = 0, end = depth * step; k != end; k += step, panel += stride) {
+  for (int64_t k = 0, end = k_size * step; k != end; k += step, panel += stride) {
     __builtin_prefetch(ahead, 0, 2);
     ahead += ahead_step;
-    Vec right[Vectors];
+    Vec b[Vectors];
 #pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) right[j] = load(panel + j * kLanes);
+    for (int j = 0; j < Vectors; ++j) b[j] = load(panel + j * kLanes);
 #pragma GCC unroll 8
     for (int i = 0; i < Rows; ++i) {
-      const Vec factor = splat(left[i][k]);
+      const Vec factor = splat(a[i][k]);
 #pragma GCC unroll 4
       for (int j = 0; j < Vectors; ++j) {
-        if constexpr (Paired) {
-          sums[i][j] = add_pair_products(sums[i][j], factor, right[j]);
+        if constexpr (BFloat16Dot) {
+          sums[i][j] = add_pair_products(sums[i][j], factor, b[j]);
         } else {
-          sums[i][j] += factor * right[j];
+          sums[i][j] += factor * b[j];
         }
       }
     }
@@ -64,10 +64,10 @@ void fixed_tile(const Tile& tile, const float* panel, int64_t stride, int64_t de
 // Short tiles have registers to spare, and need the whole panel's sums to hide the FMA latency.
 constexpr int widest(int rows) { return rows <= 2 ? kPanelVectors : kTileVectors; }
 
-template <bool Paired>
+template <bool BFloat16Dot>
 constexpr auto kFixedTiles = []<int... I>(std::integer_sequence<int, I...>) {
   constexpr int n = kPanelVectors;
-  return std::array{fixed_tile<Paired, I / n + 1, std::min(I % n + 1, widest(I / n + 1))>...};
+  return std::array{fixed_tile<BFloat16Dot, I / n + 1, std::min(I % n + 1, widest(I / n + 1))>...};
 }(std::make_integer_sequence<int, kTileRows * kPanelVectors>{});
 
 }  // namespace
@@ -77,13 +77,14 @@ float* packing_space() {
   return space;
 }
 
-void multiply_tile(const Tile& tile, const float* panel, int64_t depth, int64_t column, int width) {
+void multiply_tile(const Tile& tile, const float* panel, int64_t k_size, int64_t column,
+                   int width) {
   const int stride = round_up(width, kLanes), most = widest(tile.rows) * kLanes;
-  const auto& tiles = tile.paired ? kFixedTiles<kHasPairs> : kFixedTiles<false>;
+  const auto& tiles = tile.bfloat16_dot ? kFixedTiles<kHasBFloat16Dot> : kFixedTiles<false>;
   for (int done = 0; done < width; done += most) {
     const int part = std::min(width - done, most);
     const auto fixed = tiles[(tile.rows - 1) * kPanelVectors + (part - 1) / kLanes];
-    fixed(tile, panel + done, stride, depth, column + done, part);
+    fixed(tile, panel + done, stride, k_size, column + done, part);
   }
 }
 

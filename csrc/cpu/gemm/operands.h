@@ -1,10 +1,12 @@
-// The operands of a matrix product: functions from a row or column number to its address, so that
+// The operands of a matmul: functions from a row or column number to its address, so that
 // gathered and scattered rows cost nothing.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 #include <utility>
+
+#include "common/portable.h"
 
 namespace fastrnn {
 
@@ -21,7 +23,7 @@ struct ByColumns {
   Column column;
 };
 
-// A left operand whose entry (i, j) is first(i)[j * step].
+// An operand A whose entry (i, j) is first(i)[j * step].
 template <class First>
 struct Strided {
   First first;
@@ -51,5 +53,23 @@ template <class T>
 RowsOf<T> rows_of(T* data, int64_t stride) {
   return {data, stride};
 }
+
+// Row i starts at data + picks[i] * stride, or at data + i * stride without `picks`.
+template <class T>
+struct Matrix {
+  T* data = nullptr;
+  int64_t stride = 0;
+  const int64_t* picks = nullptr;
+
+  FASTRNN_INLINE T* operator()(int64_t i) const { return data + (picks ? picks[i] : i) * stride; }
+
+  // The part from this row and column on.
+  FASTRNN_INLINE Matrix from(int64_t row, int64_t column = 0) const {
+    if (picks) return {data + column, stride, picks + row};
+    return {data + row * stride + column, stride};
+  }
+
+  operator Matrix<const T>() const { return {data, stride, picks}; }
+};
 
 }  // namespace fastrnn

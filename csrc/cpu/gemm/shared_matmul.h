@@ -1,4 +1,4 @@
-// Large products that all threads share, each taking one block of the result.
+// Large matmuls that all threads share, each taking one block of the result.
 #pragma once
 
 #include "cpu/gemm/matmul.h"
@@ -26,34 +26,34 @@ class Block {
   Range rows_;
 };
 
-// out = the sum over tokens t from `first` on of outer(left(t), right(t)). Skipped if out is null.
-template <class Right>
+// out = the sum over tokens t from `first` on of outer(a(t), b(t)). Skipped if out is null.
+template <class B>
 struct OuterSum {
   RowsOf<float> out;
-  Right right;
+  B b;
   int64_t columns, first;
 };
 
-template <class Right>
-OuterSum(RowsOf<float>, Right, int64_t, int64_t) -> OuterSum<Right>;
+template <class B>
+OuterSum(RowsOf<float>, B, int64_t, int64_t) -> OuterSum<B>;
 
-// The left operand is transposed this many tokens at a time. Read where it lies, it would take
+// A is transposed this many tokens at a time. Read in place, it would take
 // another cache line at every step of the innermost loop, and cost a sixth of the rate.
 constexpr int64_t kOuterTokens = 240;
 
-// One block of several sums with the same `left`. `space` holds kOuterTokens floats for each row.
-template <class... Right>
-void sum_outer_products(bool paired, const Block& block, RowsOf<float> left, int64_t tokens,
-                        float* space, const OuterSum<Right>&... sums) {
+// One block of several sums with the same `a`. `space` holds kOuterTokens floats for each row.
+template <class... B>
+void sum_outer_products(bool bfloat16_dot, const Block& block, RowsOf<float> a, int64_t tokens,
+                        float* space, const OuterSum<B>&... sums) {
   if (!(sums.out.data || ...)) return;
   constexpr int64_t kRowsAtOnce = 64;
   const Range rows = block.rows();
-  const int64_t layers = std::max<int64_t>(ceil_div(tokens, kOuterTokens), 1);
-  for (int64_t layer = 0; layer < layers; ++layer) {
-    const Range part = partition(tokens, layer, layers);
+  const int64_t k_blocks = std::max<int64_t>(ceil_div(tokens, kOuterTokens), 1);
+  for (int64_t k_block = 0; k_block < k_blocks; ++k_block) {
+    const Range part = partition(tokens, k_block, k_blocks);
     const int64_t stride = round_up(part.size(), kLanes);
     for (int64_t row = rows.begin; row < rows.end; row += kRowsAtOnce) {
-      pack_panel(ByColumns{left}, {row, std::min(row + kRowsAtOnce, rows.end)}, part,
+      pack_panel(ByColumns{a}, {row, std::min(row + kRowsAtOnce, rows.end)}, part,
                  space + (row - rows.begin) * stride);
     }
     const auto add = [&](const auto& sum) {
@@ -61,10 +61,10 @@ void sum_outer_products(bool paired, const Block& block, RowsOf<float> left, int
       const Range columns = block.columns(sum.columns);
       const int64_t first = std::clamp(sum.first, part.begin, part.end);
       const auto out = rows_of(sum.out(rows.begin) + columns.begin, sum.out.stride);
-      multiply(paired, rows.size(), columns.size(), part.end - first,
+      multiply(bfloat16_dot, rows.size(), columns.size(), part.end - first,
                ByRows{rows_of(space + first - part.begin, stride)},
-               ByRows{[&](int64_t t) { return sum.right(first + t) + columns.begin; }}, out,
-               [&](int64_t i) { return layer ? out(i) : nullptr; });
+               ByRows{[&](int64_t t) { return sum.b(first + t) + columns.begin; }}, out,
+               [&](int64_t i) { return k_block ? out(i) : nullptr; });
     };
     (add(sums), ...);
   }

@@ -1,17 +1,18 @@
-// The LSTM's backward pass. From a wave's last step to its first, a thread turns its units' dh and
-// dc into dz, and the team's dz into dh = dz W_hh for the step before. After each chunk, while its
-// dz is still in cache, come dW_ih += dz^T x, dW_hh += dz^T h and dx = dz W_ih.
+// A recurrent layer's backward pass. From a wave's last step to its first, a thread turns its
+// units' dh and dstate into dz, and the team's dz into dh = dz W_hh for the step before. After each
+// chunk, while its dz is still in cache, come dW_ih += dz^T x, dW_hh += dz^T h and dx = dz W_ih.
 //
-// Each group sums its own weight gradients. The groups are added at the end, in order.
-#include <array>
+// With a projection h = m W_hr^T, a step starts with dm = dh W_hr, and dW_hr += dh^T m. If the cell
+// keeps its terms apart, a row of dz holds the input terms' gradient and then the recurrent terms'.
 #include <mutex>
 
+#include "cpu/rnn/gradient_sums.h"
 #include "cpu/rnn/team.h"
 
 namespace fastrnn {
 namespace {
 
-struct BackwardParams : LstmInputs {
+struct BackwardParams : RnnInputs {
   // Shaped like what they are the gradients of. Any may be null.
   Elements grad_out = typed("grad_out");
   Elements grad_cells = typed("grad_cells");
@@ -23,150 +24,109 @@ struct BackwardParams : LstmInputs {
   float* grad_peepholes = args["grad_peepholes"];
   const Value& grad_weights = args["grad_weights"];
 
-  // One for each group and member: the two directions add into the same part of grad_x.
-  mutable std::vector<std::mutex> grad_x_locks = std::vector<std::mutex>(std::max(threads, 1));
+  // Whether two directions add into the same part of grad_x. Each group and member has a lock.
+  bool adds_grad_x = grad_x && input_size && directions > 1;
+  mutable std::vector<std::mutex> grad_x_locks =
+      std::vector<std::mutex>(adds_grad_x ? std::max(threads, 1) : 0);
 };
-
-// The gradients of one direction's parameters, from one group.
-enum Parameter { kInputWeight, kStateWeight, kBias, kPeepholes, kParameters };
-using Sums = std::array<float*, kParameters>;
-
-void add_into(float* to, const float* from, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    store(to + i, load(to + i, count - i) + load(from + i, count - i), count - i);
-  }
-}
 
 class alignas(64) Backward : TeamMember {
  public:
+  using TeamMember::kUnitGroup;
+
   Backward(const TeamMember& place, const BackwardParams& p, const Backward* workers, Arena& arena)
       : TeamMember(place),
         p_(p),
-        inputs_(own_share(p.input_size)),
-        own_stride_(round_up(units_.size(), kLanes)),
-        dz_stride_(padded_stride(kGates * hidden_)),
-        h_stride_(padded_stride(hidden_)),
-        dx_stride_(padded_stride(inputs_.size())),
-        pairs_stride_(padded_stride(kGates * units_.size())),
-        dh_(arena.take<float>(wave_size_ * own_stride_)),
-        dc_(arena.take<float>(wave_size_ * own_stride_)),
-        chunk_sums_(arena.take<float>((kGates + 3) * own_stride_)),
-        dx_(p.grad_x && p.input_size && p.directions > 1 ? arena.take<float>(capacity_ * dx_stride_)
-                                                         : nullptr),
-        dz_pairs_(p.paired ? arena.take<float>(pair_count(capacity_) * pairs_stride_) : nullptr),
-        panels_(sequences_.longest() > 1
-                    ? arena.take<float>(PackedMatrix::floats(kGates * hidden_, units_.size()))
-                    : nullptr),
-        dz_(member_ ? workers[rank_ - 1].dz_ : arena.take<float>(capacity_ * dz_stride_)),
-        h_(member_ ? workers[rank_ - 1].h_ : arena.take<float>(capacity_ * h_stride_)),
-        spare_sums_(rank_ ? workers[0].spare_sums_
-                          : arena.take<float>((plan_.groups - 1) * p.directions * sums_size())) {}
+        inputs_(partition_vectors(p.input_size, member_, plan_.members)),
+        gate_rows_(p.shape.gates * hidden_),
+        dh_(take_vectors(arena, wave_size_, outputs_.size())),
+        dstate_(take_vectors(arena, wave_size_, units_.size())),
+        dm_(take_vectors(arena, p.proj_size ? wave_size_ : 0, units_.size())),
+        chunk_sums_(take_vectors(arena, p.shape.slots + 3, units_.size())),
+        dx_(take_rows(arena, p.adds_grad_x ? capacity_ : 0, inputs_.size())),
+        pairs_(p.bfloat16_dot ? take_rows(arena, pair_count(capacity_),
+                                          std::max(p.shape.gates * units_.size(), outputs_.size()))
+                              : Matrix<float>{}),
+        dz_(member_ ? workers[rank_ - 1].dz_
+                    : take_rows(arena, capacity_, (1 + p.shape.keeps_terms_apart) * gate_rows_)),
+        recurrent_dz_(dz_.from(0, dz_.data && p.shape.keeps_terms_apart ? gate_rows_ : 0)),
+        h_(member_ ? workers[rank_ - 1].h_ : take_rows(arena, capacity_, p.output_size)),
+        m_(member_ ? workers[rank_ - 1].m_
+                   : take_rows(arena, p.proj_size ? capacity_ : 0, hidden_)),
+        whole_dh_(member_ ? workers[rank_ - 1].whole_dh_
+                          : take_rows(arena, p.proj_size ? capacity_ : 0, p.output_size)),
+        recurrent_(p.bfloat16_dot, sequences_.longest() > 1, gate_rows_, outputs_.size(), arena),
+        projection_(p.bfloat16_dot, sequences_.longest() > 1 && p.proj_size, p.proj_size,
+                    units_.size(), arena),
+        all_sums_(rank_ ? workers[0].all_sums_
+                        : GradientSums(p, p.grad_weights, p.grad_peepholes, plan_.groups, arena)) {}
 
   void run() {
     clear_grad_x();
     for_each_task([&] {
-      with_own_columns([&](const auto& columns) {
-        if (panels_) packed_.emplace(p_.paired, columns, kGates * hidden_, units_.size(), panels_);
-      });
-      sums_ = sums_of(direction_, group_);
+      select_weights();
+      sums_ = all_sums_.of(direction_, group_);
       first_chunk_ = true;
       for_each_wave([&](const Wave& wave) {
         start(wave);
-        chunk_.walk(wave, backwards_, true, [&] { run_chunk(wave); });
+        chunk_.walk(wave, reversed_, true, [&] { run_chunk(wave); });
         finish(wave);
       });
-      if (first_chunk_) add_parameter_gradients(0, 0);  // No tokens: this writes zeros.
+      if (first_chunk_) {  // No tokens: this writes zeros.
+        clear_chunk_sums();
+        add_parameter_gradients(0, 0);
+      }
     });
-    meet_all();
-    for (int direction = 0; direction < p_.directions; ++direction) gather_sums(direction);
+    if (plan_.groups == 1) return;
+    global_barrier();
+    all_sums_.add_groups(rank_, plan_.threads());
   }
 
  private:
-  int64_t size_of(int parameter) const {
-    const int64_t per_unit[] = {kGates * p_.input_size, kGates * hidden_, kGates, 3};
-    return per_unit[parameter] * hidden_;
-  }
-
-  int64_t sums_size() const {
-    int64_t size = 0;
-    for (int parameter = 0; parameter < kParameters; ++parameter) {
-      size += round_up(size_of(parameter), 16);
-    }
-    return size;
-  }
-
-  // Group 0 sums straight into the results.
-  Sums sums_of(int direction, int group) const {
-    const Weights grads = Weights::of(p_.grad_weights, direction, p_.directions);
-    Sums sums{grads.input.as<float>(), grads.state.as<float>(),
-              (grads.input_bias ? grads.input_bias : grads.state_bias).as<float>(),
-              p_.grad_peepholes ? p_.grad_peepholes + direction * size_of(kPeepholes) : nullptr};
-    if (group == 0) return sums;
-    float* spare = spare_sums_ + ((group - 1) * p_.directions + direction) * sums_size();
-    for (int parameter = 0; parameter < kParameters; ++parameter) {
-      if (sums[parameter]) sums[parameter] = spare;
-      spare += round_up(size_of(parameter), 16);
-    }
-    return sums;
-  }
-
-  void gather_sums(int direction) {
-    const Sums total = sums_of(direction, 0);
-    for (int group = 1; group < plan_.groups; ++group) {
-      const Sums part = sums_of(direction, group);
-      for (int parameter = 0; parameter < kParameters; ++parameter) {
-        const Range own = partition(size_of(parameter), rank_, plan_.threads());
-        if (!total[parameter]) continue;
-        add_into(total[parameter] + own.begin, part[parameter] + own.begin, own.size());
-      }
-    }
-    const Weights grads = Weights::of(p_.grad_weights, direction, p_.directions);
-    if (grads.input_bias && grads.state_bias) {
-      const Range own = partition(size_of(kBias), rank_, plan_.threads());
-      convert(grads.input_bias + own.begin, own.size(), grads.state_bias + own.begin);
+  void select_weights() {
+    const Weights weights = p_.weights_of(direction_);
+    input_ = WeightSlice::columns_of(weights.input, p_.input_size, gate_rows_, inputs_);
+    recurrent_.load(
+        WeightSlice::columns_of(weights.recurrent, p_.output_size, gate_rows_, outputs_));
+    if (p_.proj_size) {
+      projection_.load(WeightSlice::columns_of(weights.projection, hidden_, p_.proj_size, units_));
     }
   }
 
   void clear_grad_x() {
-    const int64_t width = p_.input_size ? p_.input_size : p_.directions * kGates * hidden_;
-    if (!dx_)
+    const int64_t width = p_.input_size ? p_.input_size : p_.directions * gate_rows_;
+    if (!p_.adds_grad_x) {
       return sequences_.zero_padding({p_.grad_x, DType::kFloat32}, width, rank_, plan_.threads());
+    }
     const Range own = partition(p_.rows * width, rank_, plan_.threads());
     std::fill_n(p_.grad_x + own.begin, own.size(), 0.0f);
-    meet_all();
+    global_barrier();
   }
 
-  // Calls body(this member's columns of W_hh).
-  template <class Body>
-  void with_own_columns(Body body) const {
-    weights_.state.visit([&](auto* all) { body(ByRows{rows_of(all + units_.begin, hidden_)}); });
-  }
+  void clear_chunk_sums() { std::fill(chunk_sums_(0), chunk_sums_(p_.shape.slots + 3), 0.0f); }
 
   void start(const Wave& wave) {
     for (int64_t i = 0; i < wave.size; ++i) {
-      const Elements dh = state_row(p_.grad_hn, wave[i]), dc = state_row(p_.grad_cn, wave[i]);
-      for (int64_t own = 0; own < units_.size(); own += kLanes) {
-        const int64_t unit = units_.begin + own, count = units_.end - unit;
-        store(dh_ + i * own_stride_ + own, load_or_zero(dh, unit, count));
-        store(dc_ + i * own_stride_ + own, load_or_zero(dc, unit, count));
-      }
+      fill_vectors(dh_(i), own_h(p_.grad_hn, wave[i]), outputs_.size());
+      fill_vectors(dstate_(i), own_state(p_.grad_cn, wave[i]), units_.size());
     }
   }
 
   void finish(const Wave& wave) {
     for (int64_t i = 0; i < wave.size; ++i) {
-      for (const auto& [from, to] : {std::pair{dh_, p_.grad_h0}, std::pair{dc_, p_.grad_c0}}) {
-        if (!to) continue;
-        std::copy_n(from + i * own_stride_, units_.size(), state_row(to, wave[i]) + units_.begin);
-      }
+      if (p_.grad_c0) convert(dstate_(i), units_.size(), own_state(p_.grad_c0, wave[i]));
+      if (!p_.grad_h0) continue;
+      if (!p_.shape.has_cell_state) add_into(dh_(i), dstate_(i), units_.size());
+      convert(dh_(i), outputs_.size(), own_h(p_.grad_h0, wave[i]));
     }
   }
 
   void run_chunk(const Wave& wave) {
-    std::fill_n(chunk_sums_, (kGates + 3) * own_stride_, 0.0f);
+    clear_chunk_sums();
     for (const Step& step : chunk_.steps()) {
-      for (int64_t i = 0; i < step.running; ++i) differentiate_cell(wave, step, i);
-      meet_team();
+      if (p_.proj_size) differentiate_projection(wave, step);
+      visit_cell(p_.cell, [&]<class Cell>(Cell) { differentiate_cells<Cell>(wave, step); });
+      team_barrier();
       if (step.number > 0 || p_.grad_h0) carry_dh_back(wave, step);
     }
     // Step 0 comes last, and without h0 adds nothing to dW_hh.
@@ -174,161 +134,171 @@ class alignas(64) Backward : TeamMember {
     const bool stateless = last.number == 0 && !p_.h0;
     add_parameter_gradients(chunk_.tokens(), stateless ? last.first_token : chunk_.tokens());
     if (p_.grad_x) p_.input_size ? add_grad_x() : copy_dz_to_grad_x();
-    meet_team();  // The next chunk overwrites dz and h, which the others may still be reading.
+    team_barrier();  // The next chunk overwrites the team's rows, which others may be reading.
   }
 
-  // Writes the token's dz, and the h that its step started from.
-  void differentiate_cell(const Wave& wave, const Step& step, int64_t i) {
-    const Sequence& sequence = wave[i];
-    const int64_t token = step.first_token + i, hidden = hidden_, stride = own_stride_;
-    const bool cut = sequences_.is_cut(sequence, step.number, backwards_);
-    const bool first = step.number == 0;
-    const float* cached = cache_row(wave, i, step.number);
-    const float* before = cut || first ? nullptr : cache_row(wave, i, step.number - 1);
-    const Elements h0 = cut ? nullptr : state_row(p_.h0, sequence);
-    const Elements c0 = cut ? nullptr : state_row(p_.c0, sequence);
-    const Elements mask = state_row(p_.state_mask, sequence);
-    const Elements grad_out = output_row(p_.grad_out, token);
-    const Elements grad_cells = output_row(p_.grad_cells, token);
-    float *dh_row = dh_ + i * stride, *dc_row = dc_ + i * stride;
-    float *dz_row = dz_ + token * dz_stride_, *h_row = h_ + token * h_stride_;
-    for (int64_t own = 0, size = units_.size(); own < size; own += kLanes) {
-      const int64_t unit = units_.begin + own, count = size - own;
-      const auto part = [&](const float* row, int n) {
-        return load(row + n * hidden + unit, count);
-      };
-      const Vec c = before ? part(before, 4) : load_or_zero(c0, unit, count);
-      const Vec h =
-          before ? hidden_state<VectorMath>(part(before, 3), c) : load_or_zero(h0, unit, count);
-      store(h_row + unit, mask ? h * load(mask + unit, count) : h);
+  bool is_reset(const Wave& wave, const Step& step, int64_t i) const {
+    return sequences_.is_reset(wave[i], step.number, reversed_);
+  }
 
-      const Gates<Vec> gates{part(cached, 0), part(cached, 1), part(cached, 2), part(cached, 3)};
-      const Vec next_c = part(cached, 4);
-      const Vec dh = load(dh_row + own) + load_or_zero(grad_out, unit, count);
-      Vec dc = load(dc_row + own) + load_or_zero(grad_cells, unit, count);
-      const auto peepholes = load_peepholes(peepholes_, hidden, unit, count);
-      const Gates<Vec> dz = cell_backward<VectorMath>(gates, c, next_c, dh, dc, peepholes);
-      store(dc_row + own, cut ? Vec{} : dc);
-
-      const auto add_to_sum = [&](int n, Vec term) {
-        float* sum = chunk_sums_ + n * stride + own;
-        store(sum, load(sum) + term);
-      };
-      const Vec by_gate[kGates] = {dz.i, dz.f, dz.g, dz.o};
-      for (int gate = 0; gate < kGates; ++gate) {
-        store(dz_row + gate * hidden + unit, by_gate[gate], count);
-        add_to_sum(gate, by_gate[gate]);
+  // Writes the step's dm, and each token's whole dh and the h that it started from.
+  void differentiate_projection(const Wave& wave, const Step& step) {
+    const int64_t size = outputs_.size();
+    for (int64_t i = 0; i < step.running; ++i) {
+      const int64_t token = step.first_token + i;
+      const Elements grad_out = token_row(p_.grad_out, p_.proj_size, token, outputs_.begin);
+      float *dh = whole_dh_(token) + outputs_.begin, *h = h_(token) + outputs_.begin;
+      for (int64_t own = 0; own < size; own += kLanes) {
+        store(dh + own, load(dh_(i) + own) + load_or_zero(grad_out, own, size - own));
       }
-      if (peepholes.used) {
-        add_to_sum(kGates, dz.i * c);
-        add_to_sum(kGates + 1, dz.f * c);
-        add_to_sum(kGates + 2, dz.o * next_c);
+      const Elements before =
+          step.number ? Elements(cache_row(wave, i, step.number - 1, cached_h()), DType::kFloat32)
+                      : own_h(p_.h0, wave[i]);
+      fill_vectors(h, is_reset(wave, step, i) ? nullptr : before, size);
+      if (p_.state_mask) scale_vectors(h, own_h(p_.state_mask, wave[i]), size);
+    }
+    team_barrier();
+    projection_.multiply(step.running, whole_dh_.from(step.first_token), dm_);
+  }
+
+  template <class Cell>
+  [[gnu::noinline]] void differentiate_cells(const Wave& wave, const Step& step) {
+    const Cells<Cell> cells = own_cells<Cell>();
+    for (int64_t i = 0; i < step.running; ++i) differentiate_token(cells, wave, step, i);
+  }
+
+  // Writes the token's dz, and the h that it started from or, with a projection, its m.
+  template <class Cell>
+  FASTRNN_INLINE void differentiate_token(const Cells<Cell> cells, const Wave& wave,
+                                          const Step& step, int64_t i) {
+    const Sequence& sequence = wave[i];
+    const int64_t token = step.first_token + i, begin = units_.begin, hidden = hidden_;
+    const bool reset = is_reset(wave, step, i), projected = Cell::kHasCellState && p_.proj_size;
+    const float* cached = cache_row(wave, i, step.number, begin);
+    const float* before =
+        reset || !step.number ? nullptr : cache_row(wave, i, step.number - 1, begin);
+    const bool starts = !reset && !step.number;
+    const Elements h0 = starts ? own_h(p_.h0, sequence) : nullptr;
+    const Elements first_state = starts ? own_state(p_.first_state(), sequence) : nullptr;
+    const Elements grad_out = projected ? nullptr : token_row(p_.grad_out, hidden, token, begin);
+    const Elements grad_cells =
+        Cell::kHasCellState ? token_row(p_.grad_cells, hidden, token, begin) : nullptr;
+    const float* dh_row = projected ? dm_(i) : dh_(i);
+    float *dstate_row = dstate_(i), *h_row = (projected ? m_(token) : h_(token)) + begin;
+    float *dz_row = dz_(token) + begin, *recurrent_row = recurrent_dz_(token) + begin;
+    const auto sums = rows_of(chunk_sums_.data, chunk_sums_.stride);
+    for (int64_t own = 0; own < cells.size; own += kLanes) {
+      const int64_t count = cells.size - own;
+      const Vec old_state =
+          before ? cells.cached_state(before, own) : load_or_zero(first_state, own, count);
+      const float* source = projected ? cached : before;
+      store(h_row + own, source ? cells.cached_output(source, own) : load_or_zero(h0, own, count));
+
+      const Vec dh = load(dh_row + own) + load_or_zero(grad_out, own, count);
+      Vec dstate = load(dstate_row + own) + load_or_zero(grad_cells, own, count);
+      const auto dz = cells.differentiate(cached, own, old_state, dh, dstate);
+      store(dstate_row + own, reset ? Vec{} : dstate);
+#pragma GCC unroll 4
+      for (int gate = 0; gate < Cell::kGates; ++gate) {
+        store(dz_row + gate * hidden + own, dz[gate], count);
+        if constexpr (kKeepsTermsApart<Cell>) {
+          store(recurrent_row + gate * hidden + own, dz[Cell::recurrent_slot(gate)], count);
+        }
+      }
+      const auto add_to_sum = [&](int n, Vec term) {
+        store(sums(n) + own, load(sums(n) + own) + term);
+      };
+#pragma GCC unroll 4
+      for (int slot = 0; slot < Cell::kSlots; ++slot) add_to_sum(slot, dz[slot]);
+      if constexpr (Cell::kHasCellState) {
+        if (!cells.peephole_rows) continue;
+        add_to_sum(Cell::kSlots, dz[0] * old_state);
+        add_to_sum(Cell::kSlots + 1, dz[1] * old_state);
+        add_to_sum(Cell::kSlots + 2, dz[3] * cells.cached_state(cached, own));
       }
     }
+    if (p_.state_mask && !projected)
+      scale_vectors(h_row, own_h(p_.state_mask, sequence), cells.size);
   }
 
   void carry_dh_back(const Wave& wave, const Step& step) {
-    const ByRows dz{rows_of(dz_ + step.first_token * dz_stride_, dz_stride_)};
-    const auto dh = rows_of(dh_, own_stride_);
-    if (packed_) {
-      packed_->multiply(step.running, dz, dh, no_addend);
-    } else {
-      with_own_columns([&](const auto& columns) {
-        multiply(p_.paired, step.running, units_.size(), kGates * hidden_, dz, columns, dh,
-                 no_addend);
-      });
-    }
+    recurrent_.multiply(step.running, recurrent_dz_.from(step.first_token), dh_);
     if (!p_.resets && !p_.state_mask) return;
     for (int64_t i = 0; i < step.running; ++i) {
-      if (sequences_.is_cut(wave[i], step.number, backwards_)) {
-        std::fill_n(dh(i), units_.size(), 0.0f);
-      } else if (const Elements mask = state_row(p_.state_mask, wave[i])) {
-        for (int64_t own = 0; own < units_.size(); own += kLanes) {
-          store(dh(i) + own,
-                load(dh(i) + own) * load(mask + units_.begin + own, units_.size() - own));
-        }
+      if (is_reset(wave, step, i)) {
+        std::fill_n(dh_(i), outputs_.size(), 0.0f);
+      } else if (p_.state_mask) {
+        scale_vectors(dh_(i), own_h(p_.state_mask, wave[i]), outputs_.size());
       }
     }
   }
 
   // For this member's units. Only the chunk's first `stateful` tokens started from a nonzero h.
   void add_parameter_gradients(int64_t tokens, int64_t stateful) {
-    const int64_t size = units_.size();
-    const auto gate_row = [&](int64_t i) { return i / size * hidden_ + units_.begin + i % size; };
-    const Strided dz_transposed{[&](int64_t i) { return dz_ + gate_row(i); }, dz_stride_};
-    if constexpr (kHasPairs) {
-      for (int gate = 0; p_.paired && gate < kGates; ++gate) {
-        pair_rows(rows_of(dz_ + gate * hidden_ + units_.begin, dz_stride_), tokens, size,
-                  {dz_pairs_ + gate * size, pairs_stride_});
-      }
+    const int gates = p_.shape.gates;
+    const bool fresh = std::exchange(first_chunk_, false);
+    WeightGradient gradient{gates, hidden_, units_, dz_, pairs_};
+    gradient.prepare(tokens);
+    gradient.add(sums_[kInputWeight], fresh, tokens, p_.input_size, p_.x, p_.input_size,
+                 chunk_.rows());
+    if (p_.shape.keeps_terms_apart) {
+      gradient.dz = recurrent_dz_;
+      gradient.prepare(stateful);
     }
-    const auto add_product = [&]<class Right>(float* sum, int64_t width, int64_t depth,
-                                              const Right& right) {
-      if (!sum || width == 0) return;
-      const auto out = [&](int64_t i) { return sum + gate_row(i) * width; };
-      const auto earlier = [&](int64_t i) { return first_chunk_ ? nullptr : out(i); };
-      if constexpr (kMayPair<Right>) {
-        if (p_.paired) {
-          return multiply(kGates * size, width, pair_count(depth),
-                          Strided{rows_of(dz_pairs_, 1), pairs_stride_}, right_pairs(right, depth),
-                          out, earlier);
-        }
-      }
-      multiply(kGates * size, width, depth, dz_transposed, right, out, earlier);
-    };
-    const int64_t width = p_.input_size;
-    p_.x.visit([&](const auto* x) {
-      add_product(sums_[kInputWeight], width, tokens, ByRows{chunk_.rows_in(x, width)});
-    });
-    add_product(sums_[kStateWeight], hidden_, stateful, ByRows{rows_of(h_, h_stride_)});
+    gradient.add(sums_[kRecurrentWeight], fresh, stateful, p_.output_size,
+                 {h_.data, DType::kFloat32}, h_.stride);
+    if (sums_[kProjection]) {
+      gradient = {1, p_.proj_size, outputs_, whole_dh_, pairs_};
+      gradient.prepare(tokens);
+      gradient.add(sums_[kProjection], fresh, tokens, hidden_, {m_.data, DType::kFloat32},
+                   m_.stride);
+    }
 
-    for (int n = 0; n < kGates + 3; ++n) {
-      float* sum = sums_[n < kGates ? kBias : kPeepholes];
-      if (!sum) continue;
-      sum += n % kGates * hidden_ + units_.begin;
-      if (first_chunk_) std::fill_n(sum, size, 0.0f);
-      if (tokens) add_into(sum, chunk_sums_ + n * own_stride_, size);
+    const auto add_unit_sums = [&](Parameter parameter, int row, int source) {
+      if (!sums_[parameter]) return;
+      float* sum = sums_[parameter] + row * hidden_ + units_.begin;
+      if (fresh) return convert(chunk_sums_(source), units_.size(), sum);
+      add_into(sum, chunk_sums_(source), units_.size());
+    };
+    for (int gate = 0; gate < gates; ++gate) {
+      add_unit_sums(kInputBias, gate, gate);
+      add_unit_sums(kRecurrentBias, gate,
+                    visit_cell(p_.cell, [&](auto cell) { return cell.recurrent_slot(gate); }));
     }
-    first_chunk_ = false;
+    for (int row = 0; row < 3; ++row) add_unit_sums(kPeepholes, row, p_.shape.slots + row);
   }
 
   void copy_dz_to_grad_x() {
     for (int64_t token = 0; token < chunk_.tokens(); ++token) {
-      const float* from = dz_ + token * dz_stride_ + units_.begin;
-      float* to = preprojected_row(p_.grad_x, token) + units_.begin;
-      for (int gate = 0; gate < kGates; ++gate) {
-        std::copy_n(from + gate * hidden_, units_.size(), to + gate * hidden_);
-      }
+      const float* from = dz_(token) + units_.begin;
+      float* to = token_row(p_.grad_x, gate_rows_, token, units_.begin);
+      for (int64_t at = 0; at < gate_rows_; at += hidden_)
+        std::copy_n(from + at, units_.size(), to + at);
     }
   }
 
-  // For this member's share of the input's columns.
+  // For this member's part of the input's columns.
   void add_grad_x() {
-    const auto grad_x = chunk_.rows_in(p_.grad_x + inputs_.begin, p_.input_size);
-    const auto dx = rows_of(dx_, dx_stride_);
-    weights_.input.visit([&](const auto* weight) {
-      multiply(
-          p_.paired, chunk_.tokens(), inputs_.size(), kGates * hidden_,
-          ByRows{rows_of(dz_, dz_stride_)}, ByRows{rows_of(weight + inputs_.begin, p_.input_size)},
-          [&](int64_t token) { return dx_ ? dx(token) : grad_x(token); }, no_addend);
-    });
-    if (!dx_) return;
+    const Matrix<float> grad_x = chunk_.rows_in(p_.grad_x + inputs_.begin, p_.input_size);
+    multiply_by(input_, p_.bfloat16_dot, chunk_.tokens(), dz_, p_.adds_grad_x ? dx_ : grad_x);
+    if (!p_.adds_grad_x) return;
     // Whichever direction comes first, (0 + a) + b is exactly (0 + b) + a, so results repeat.
     const std::lock_guard lock(p_.grad_x_locks[group_ * plan_.members + member_]);
     for (int64_t token = 0; token < chunk_.tokens(); ++token) {
-      add_into(grad_x(token), dx(token), inputs_.size());
+      add_into(grad_x(token), dx_(token), inputs_.size());
     }
   }
 
   const BackwardParams& p_;
   const Range inputs_;
-  const int64_t own_stride_, dz_stride_, h_stride_, dx_stride_, pairs_stride_;
-  float *const dh_, *const dc_;
-  float* const chunk_sums_;  // Of the four biases' and three peepholes' gradients.
-  float *const dx_, *const dz_pairs_, *const panels_;
-  float *const dz_, *const h_;  // The team's.
-  float* const spare_sums_;     // Of every group but the first.
-  std::optional<PackedMatrix> packed_;
+  const int64_t gate_rows_;
+  const Matrix<float> dh_, dstate_, dm_;  // For each sequence of the wave.
+  const Matrix<float> chunk_sums_;        // Of each slot's and each peephole's gradient.
+  const Matrix<float> dx_, pairs_;
+  const Matrix<float> dz_, recurrent_dz_, h_, m_, whole_dh_;  // The team's, for each token.
+  WeightSlice input_;
+  StepWeight recurrent_, projection_;
+  const GradientSums all_sums_;
   Sums sums_{};
   bool first_chunk_ = true;
 };
@@ -338,10 +308,11 @@ FASTRNN_KERNEL(rnn_backward) {
   const Sequences sequences(p, true);
   if (p.grad_x) prefer_huge_pages(p.grad_x, p.rows * p.input_size * sizeof(float));
   for (int direction = 0; direction < p.directions; ++direction) {
-    const Weights grads = Weights::of(p.grad_weights, direction, p.directions);
-    const int64_t column_bytes = kGates * p.hidden_size * sizeof(float);
+    const Weights grads = Weights::of(p.grad_weights, direction, p.directions, p.proj_size);
+    const int64_t column_bytes = p.shape.gates * p.hidden_size * sizeof(float);
     if (grads.input) prefer_huge_pages(grads.input.as<char>(), p.input_size * column_bytes);
-    if (grads.state) prefer_huge_pages(grads.state.as<char>(), p.hidden_size * column_bytes);
+    if (grads.recurrent)
+      prefer_huge_pages(grads.recurrent.as<char>(), p.output_size * column_bytes);
   }
   run_teams<Backward>(p, sequences, true, p.threads);
   return 0;

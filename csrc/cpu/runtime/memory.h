@@ -6,6 +6,7 @@
 #include <atomic>
 #include <memory>
 #include <new>
+#include <utility>
 
 #include "common/portable.h"
 
@@ -44,22 +45,48 @@ class Scratch {
   T* data_ = nullptr;
 };
 
-// Many scratch arrays in one block. `lay_out(arena)` runs twice: to measure, then to take.
+// An array of up to `capacity` objects, which needs no allocation if there are at most Inline.
+template <class T, int Inline>
+class SmallArray {
+ public:
+  explicit SmallArray(int64_t capacity)
+      : spilled_(capacity > Inline ? capacity : 0),
+        data_(capacity > Inline ? spilled_.data() : reinterpret_cast<T*>(inline_)) {}
+  SmallArray(const SmallArray&) = delete;
+  ~SmallArray() { clear(); }
+
+  template <class... Arguments>
+  void emplace_back(Arguments&&... arguments) {
+    new (data_ + size_) T(std::forward<Arguments>(arguments)...);
+    ++size_;
+  }
+
+  void clear() { std::destroy_n(data_, std::exchange(size_, 0)); }
+  T* begin() const { return data_; }
+  T* end() const { return data_ + size_; }
+  T& operator[](int64_t i) const { return data_[i]; }
+
+ private:
+  alignas(T) char inline_[Inline * sizeof(T)];
+  Scratch<T> spilled_;
+  T* data_;
+  int64_t size_ = 0;
+};
+
+// Many scratch arrays in one block. `lay_out(arena)` takes them, and must not touch them: if they
+// do not fit in the block at hand, it runs again on a larger one.
 //
 // The process keeps one block of moderate size between calls. Otherwise the allocator tends to hand
 // it back to the system, and faulting it in again costs a mid-sized layer a tenth of its time.
 class Arena {
  public:
   template <class LayOut>
-  explicit Arena(LayOut lay_out) {
-    lay_out(*this);
-    block_.reset(kept_.exchange(nullptr));
-    if (!block_ || block_->size < used_) {
+  explicit Arena(LayOut lay_out) : block_(kept_.exchange(nullptr)) {
+    for (lay_out(*this); !fits(); lay_out(*this)) {
       block_.reset();
       block_.reset(new Block{used_, Scratch<char>(used_)});
+      used_ = 0;
     }
-    used_ = 0;
-    lay_out(*this);
   }
 
   ~Arena() {
@@ -72,7 +99,7 @@ class Arena {
   T* take(int64_t count) {
     const int64_t at = used_;
     used_ += round_up(count * sizeof(T), 64);
-    return block_ ? reinterpret_cast<T*>(block_->bytes.data() + at) : nullptr;
+    return fits() ? reinterpret_cast<T*>(block_->bytes.data() + at) : nullptr;
   }
 
  private:
@@ -80,6 +107,8 @@ class Arena {
     int64_t size;
     Scratch<char> bytes;
   };
+
+  bool fits() const { return block_ && used_ <= block_->size; }
 
   static constexpr int64_t kMostBytesKept = 64 << 20;
   static inline std::atomic<Block*> kept_{nullptr};

@@ -8,7 +8,7 @@
 
 namespace fastrnn {
 
-// One of `parts` consecutive shares of [0, count) that hold about equal work. work_before(i) is the
+// One of `parts` consecutive ranges of [0, count) that hold about equal work. work_before(i) is the
 // cost of the items before i: zero at first, and higher with every item.
 template <class WorkBefore>
 Range partition_by_work(int64_t count, WorkBefore work_before, int64_t part, int64_t parts) {

@@ -28,11 +28,11 @@ void parallel(int threads, Body&& body) {
   if (error) std::rethrow_exception(error);
 }
 
-// A barrier for waits of a microsecond or less. It yields once a wait runs long, so that it also
+// A barrier for delays of a microsecond or less. It yields once one runs long, so that it also
 // works with more threads than cores.
 class alignas(64) SpinBarrier {
  public:
-  void wait(int members) {
+  void synchronise(int members) {
     if (members == 1) return;
     const int64_t ticket = arrivals_.fetch_add(1, std::memory_order_acq_rel);
     const int64_t goal = round_up(ticket + 1, members);

@@ -56,42 +56,42 @@ Normaliser normalise(const T* logits, int64_t words, float score, float* maxima)
 
 // In a full beam, as many extensions as it has places reach the lowest of the hypotheses' best.
 float guess_bar(const Normaliser* hypotheses, int64_t count, int64_t width) {
-  float bar = count == width ? FLT_MAX : -FLT_MAX;
+  float threshold = count == width ? FLT_MAX : -FLT_MAX;
   for (const Normaliser& each : std::span(hypotheses, count)) {
     if (each.broken()) return -FLT_MAX;
-    bar = std::min(bar, each.total(each.peak));
+    threshold = std::min(threshold, each.total(each.peak));
   }
-  return std::max(bar, -FLT_MAX);
+  return std::max(threshold, -FLT_MAX);
 }
 
 // The best extensions of one search among those that it has been shown.
-class Contest {
+class TopK {
  public:
-  explicit Contest(const BeamParams& p) : p_(p) { heap_.reserve(p.candidates); }
+  explicit TopK(const BeamParams& p) : p_(p) { heap_.reserve(p.candidates); }
 
-  // Starts afresh, and refuses totals below `bar`.
-  void open(float bar) {
+  // Starts afresh, and ignores totals below `threshold`.
+  void open(float threshold) {
     heap_.clear();
-    bar_ = bar;
+    threshold_ = threshold;
   }
 
   bool full() const { return std::ssize(heap_) == p_.candidates; }
 
-  // Whether extensions below the bar could change nothing.
+  // Whether extensions below the threshold could change nothing.
   bool suffices() const {
     const auto goes_on = [&](const Entry& entry) {
-      return !p_.is_end(position_of(entry.rank.second));
+      return !p_.is_end(position_of(entry.order.second));
     };
     return full() || std::ranges::count_if(heap_, goes_on) >= p_.width;
   }
 
   template <class T>
-  void enter(const T* logits, const float* maxima, Normaliser normaliser, const bool* banned,
-             int slot) {
+  void push(const T* logits, const float* maxima, Normaliser normaliser, const bool* banned,
+            int slot) {
     const auto consider = [&](int64_t token) {
       const float logit = widen(logits[token]), total = normaliser.total(logit);
       const Entry entry{{total_key(total, slot), normaliser.key(p_, banned, logit, token)}, total};
-      return !entry.rank.first || !entry.rank.second || add(entry);
+      return !entry.order.first || !entry.order.second || add(entry);
     };
     if (normaliser.broken()) {
       for (int64_t token = 0; token < p_.words && consider(token);) ++token;
@@ -104,28 +104,28 @@ class Contest {
   }
 
   void close(int64_t search) {
-    std::ranges::sort(heap_, std::greater{}, &Entry::rank);
+    std::ranges::sort(heap_, std::greater{}, &Entry::order);
     settle(p_, search, heap_.size(), [&](int i) {
-      const auto [major, minor] = heap_[i].rank;
+      const auto [major, minor] = heap_[i].order;
       return Choice{{heap_[i].total, int32_t(position_of(minor))}, position_of(major)};
     });
   }
 
  private:
   struct Entry {
-    std::pair<Key, Key> rank;  // Of the total and the slot, then of the logit and the token.
+    std::pair<Key, Key> order;  // Of the total and the slot, then of the logit and the token.
     float total;
   };
 
-  // Calls visit(i) where the total for values[i] reaches the bar.
+  // Calls visit(i) where the total for values[i] reaches the threshold.
   template <class T, class Visit>
   FASTRNN_INLINE void for_each_contender(const T* values, int64_t count, Normaliser normaliser,
                                          Visit visit) {
     for (int64_t at = 0; at < count; at += kLanes) {
-      const IntVec reached = normaliser.total(load_padded(values, at, count)) >= bar_;
+      const IntVec reached = normaliser.total(load_padded(values, at, count)) >= threshold_;
       for (uint32_t lanes = lanes_above(-reached, 0); lanes; lanes &= lanes - 1) {
         const int64_t i = at + std::countr_zero(lanes);
-        if (normaliser.total(widen(values[i])) >= bar_) visit(i);
+        if (normaliser.total(widen(values[i])) >= threshold_) visit(i);
       }
     }
   }
@@ -133,19 +133,19 @@ class Contest {
   // Whether the entry was good enough.
   bool add(const Entry& entry) {
     if (full()) {
-      if (entry.rank < heap_.front().rank) return false;
-      std::ranges::pop_heap(heap_, std::greater{}, &Entry::rank);
+      if (entry.order < heap_.front().order) return false;
+      std::ranges::pop_heap(heap_, std::greater{}, &Entry::order);
       heap_.pop_back();
     }
     heap_.push_back(entry);
-    std::ranges::push_heap(heap_, std::greater{}, &Entry::rank);
-    if (full()) bar_ = std::max(bar_, heap_.front().total);
+    std::ranges::push_heap(heap_, std::greater{}, &Entry::order);
+    if (full()) threshold_ = std::max(threshold_, heap_.front().total);
     return true;
   }
 
   const BeamParams& p_;
   std::vector<Entry> heap_;
-  float bar_ = -FLT_MAX;  // No lower total can enter.
+  float threshold_ = -FLT_MAX;  // No lower total can enter.
 };
 
 template <class T>
@@ -156,7 +156,7 @@ void forward(const BeamParams& p, int threads) {
   const Scratch<float> maxima(p.rows * blocks);
   const Scratch<Normaliser> normalisers(p.rows);
 
-  // Idle rows cost nothing and come in runs, so the rows are dealt out in small shares.
+  // Idle rows cost nothing and come in runs, so the rows are assigned in small parts.
   const int64_t parts = std::min<int64_t>(p.rows, 16 * threads);
   std::atomic<int64_t> next_part{0};
   parallel(threads, [&](int, int) {
@@ -172,24 +172,24 @@ void forward(const BeamParams& p, int threads) {
     }
   });
   parallel(p.batch == 1 ? 1 : threads, [&](int rank, int ranks) {
-    Contest contest(p);
+    TopK top(p);
     const Range searches = partition(p.batch, rank, ranks);
     for (int64_t search = searches.begin; search < searches.end; ++search) {
       const Range rows{p.offsets[search], p.offsets[search + 1]};
-      const auto hold = [&](float bar) {
-        contest.open(bar);
+      const auto hold = [&](float threshold) {
+        top.open(threshold);
         for (int64_t row = rows.begin; row < rows.end; ++row) {
           if (normalisers[row].score == -INFINITY) continue;
           const int slot = row - rows.begin;
-          contest.enter(logits(row), &maxima[row * blocks], normalisers[row],
-                        p.banned_for(search * p.width + slot), slot);
+          top.push(logits(row), &maxima[row * blocks], normalisers[row],
+                   p.banned_for(search * p.width + slot), slot);
         }
       };
       // Banned tokens and end tokens can make the guess too high.
       const float guess = guess_bar(normalisers.data() + rows.begin, rows.size(), p.width);
       hold(guess);
-      if (guess > -FLT_MAX && !contest.suffices()) hold(-FLT_MAX);
-      contest.close(search);
+      if (guess > -FLT_MAX && !top.suffices()) hold(-FLT_MAX);
+      top.close(search);
     }
   });
 }

@@ -103,8 +103,8 @@ class Tree {
   // Adds `scale` times the loss's gradient to `grad`. Follows grow<T, true>.
   void add_gradient(float scale, float* grad) {
     float* weights = values_.data();
-    const float share = scale / total_;
-    for (int64_t leaf = leaves_.begin; leaf < leaves_.end; ++leaf) weights[leaf] *= share;
+    const float factor = scale / total_;
+    for (int64_t leaf = leaves_.begin; leaf < leaves_.end; ++leaf) weights[leaf] *= factor;
     weights[gold_] -= scale;
     for (int64_t node = leaves_.begin - 1; node >= 0; --node) {
       double mass = 0;

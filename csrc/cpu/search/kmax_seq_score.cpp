@@ -1,9 +1,9 @@
 // The k best scores of each row, best first and ties by position.
 //
-// A long row is dealt out to at least 2k interleaved groups. The k-th best of the groups' maxima is
-// a floor under the k best scores, and only about 1.4k scores reach it, or k if the row is sorted
-// or constant. Those are then sorted. A thread owns whole rows, except that all threads share a row
-// that is a large part of the input.
+// A long row is spread over at least 2k interleaved buckets. The k-th best of the buckets' maxima
+// is a floor under the k best scores, and only about 1.4k scores reach it, or k if the row is
+// sorted or constant. Those are then sorted. A thread owns whole rows, except that all threads
+// share a row that is a large part of the input.
 #include <array>
 #include <bit>
 #include <numeric>
@@ -20,7 +20,7 @@ namespace {
 
 constexpr int32_t kNoKey = INT32_MIN + 1;  // Below every score's, with room to subtract one.
 constexpr int64_t kThreadedWork = 24576;
-constexpr int kShortRow = 4 * kLanes;  // Ranked whole, since finding a floor would cost more.
+constexpr int kShortRow = 4 * kLanes;  // Sorted whole, since finding a floor would cost more.
 
 FASTRNN_INLINE IntVec load_ints(const int32_t* from) {
   return IntVec(load(reinterpret_cast<const float*>(from)));
@@ -35,20 +35,20 @@ FASTRNN_INLINE IntVec load_keys(const T* scores, int64_t count = kLanes) {
   return count >= kLanes ? keys : lane_numbers() < int(count) ? keys : kNoKey;
 }
 
-// Calls visit(rank, i) for each key, whose rank is the number that precede it in a stable sort.
+// Calls visit(place, i) for each key, whose place is the number that precede it in a stable sort.
 // Quadratic, but all in vectors. The keys must be padded to a whole vector.
 template <class Visit>
-FASTRNN_INLINE void for_each_rank(const int32_t* keys, int count, Visit visit) {
+FASTRNN_INLINE void for_each_place(const int32_t* keys, int count, Visit visit) {
   for (int first = 0; first < count; first += kLanes) {
     const int end = std::min(first + kLanes, count);
     const IntVec own = load_ints(keys + first);
-    IntVec rank{}, distance = lane_numbers();
-    for (int i = 0; i < first; ++i) rank -= keys[i] > own - 1;
-    for (int i = first; i < end; ++i, distance -= 1) rank -= keys[i] > own + (-distance >> 31);
-    for (int i = end; i < count; ++i) rank -= keys[i] > own;
-    int32_t ranks[kLanes];
-    store_ints(ranks, rank);
-    for (int i = first; i < end; ++i) visit(ranks[i - first], i);
+    IntVec place{}, distance = lane_numbers();
+    for (int i = 0; i < first; ++i) place -= keys[i] > own - 1;
+    for (int i = first; i < end; ++i, distance -= 1) place -= keys[i] > own + (-distance >> 31);
+    for (int i = end; i < count; ++i) place -= keys[i] > own;
+    int32_t places[kLanes];
+    store_ints(places, place);
+    for (int i = first; i < end; ++i) visit(places[i - first], i);
   }
 }
 
@@ -72,12 +72,12 @@ class Shortlist {
     positions[size++] = position;
   }
 
-  void sort() { size* size <= 4096 * kLanes ? sort_by_ranks() : sort_by_digits(); }
+  void sort() { size* size <= 4096 * kLanes ? sort_by_places() : sort_by_digits(); }
 
  private:
-  void sort_by_ranks() {
+  void sort_by_places() {
     store_ints(&keys[size], IntVec{} + kNoKey);
-    for_each_rank(keys.data(), size, [&](int rank, int i) { move_to(rank, i); });
+    for_each_place(keys.data(), size, [&](int place, int i) { move_to(place, i); });
     swap_arrays();
   }
 
@@ -111,21 +111,21 @@ class Shortlist {
 
 // A key that at least k of the scores reach. Scores past the last whole round are left out.
 template <class T>
-int32_t find_floor(const T* scores, int64_t length, int64_t k, int64_t groups, Shortlist& maxima) {
+int32_t find_floor(const T* scores, int64_t length, int64_t k, int64_t buckets, Shortlist& maxima) {
   constexpr int64_t kRoundsInRegisters = 8;
-  maxima.reserve(maxima.size = groups);
+  maxima.reserve(maxima.size = buckets);
   int32_t* best = maxima.keys.data();
-  std::fill_n(best, groups, kNoKey);
-  const int64_t whole = length - length % groups;
-  for (int64_t first = 0; first < whole; first += kRoundsInRegisters * groups) {
-    const int64_t end = std::min(first + kRoundsInRegisters * groups, whole);
-    for (int64_t group = 0; group < groups; group += kLanes) {
-      IntVec top = load_ints(best + group);
-      for (int64_t i = first + group; i < end; i += groups) {
+  std::fill_n(best, buckets, kNoKey);
+  const int64_t whole = length - length % buckets;
+  for (int64_t first = 0; first < whole; first += kRoundsInRegisters * buckets) {
+    const int64_t end = std::min(first + kRoundsInRegisters * buckets, whole);
+    for (int64_t bucket = 0; bucket < buckets; bucket += kLanes) {
+      IntVec top = load_ints(best + bucket);
+      for (int64_t i = first + bucket; i < end; i += buckets) {
         const IntVec keys = load_keys(scores + i);
         top = keys > top ? keys : top;
       }
-      store_ints(best + group, top);
+      store_ints(best + bucket, top);
     }
   }
   maxima.sort();
@@ -136,8 +136,8 @@ int32_t find_floor(const T* scores, int64_t length, int64_t k, int64_t groups, S
 template <class T>
 void select_best(const T* row, Range part, int64_t k, Shortlist& list) {
   const T* scores = row + part.begin;
-  const int64_t length = part.size(), groups = round_up(2 * k, kLanes);
-  if (length <= 2 * groups) {
+  const int64_t length = part.size(), buckets = round_up(2 * k, kLanes);
+  if (length <= 2 * buckets) {
     list.reserve(list.size = length);
     for (int64_t i = 0; i < length; i += kLanes) {
       store_ints(&list.keys[i], load_keys(scores + i, length - i));
@@ -145,12 +145,12 @@ void select_best(const T* row, Range part, int64_t k, Shortlist& list) {
     }
     return list.sort();
   }
-  int32_t floor = find_floor(scores, length, k, groups, list);
-  int32_t bar = floor - 1;
+  int32_t floor = find_floor(scores, length, k, buckets, list);
+  int32_t threshold = floor - 1;
   list.size = 0;
   for (int64_t i = 0; i < length; i += kLanes) {
     const IntVec keys = load_keys(scores + i, length - i);
-    uint32_t lanes = lanes_above(keys, bar);
+    uint32_t lanes = lanes_above(keys, threshold);
     if (!lanes) [[likely]]
       continue;
     list.reserve(list.size + kLanes);
@@ -158,14 +158,14 @@ void select_best(const T* row, Range part, int64_t k, Shortlist& list) {
       const int lane = std::countr_zero(lanes);
       list.push(keys[lane], part.begin + i + lane);
     }
-    // Periodic scores can crowd into a few groups and leave the floor low. Then raise it.
-    if (list.size > 2 * groups + kShortRow) {
+    // Periodic scores can crowd into a few buckets and leave the floor low. Then raise it.
+    if (list.size > 2 * buckets + kShortRow) {
       list.sort();
       list.size = k;
       floor = list.keys[k - 1];
     }
     // A later score that only equals the floor now loses to k earlier ones.
-    if (list.size >= k) bar = floor;
+    if (list.size >= k) threshold = floor;
   }
   list.sort();
 }
@@ -196,14 +196,14 @@ FASTRNN_INLINE void select_row(const KmaxParams& p, int64_t row, Shortlist& list
   }
   alignas(64) int32_t keys[kShortRow], order[kShortRow];
   for (int i = 0; i < length; i += kLanes) store_ints(keys + i, load_keys(scores + i, length - i));
-  for_each_rank(keys, length, [&](int rank, int i) { order[rank] = i; });
+  for_each_place(keys, length, [&](int place, int i) { order[place] = i; });
   write_row<T>(p, row, order);
 }
 
 // The work before a row: its tokens, its slots, and a little for each row.
 int64_t work_before(const KmaxParams& p, int64_t row) { return p.offsets[row] + row * (p.k + 16); }
 
-Range share_of_rows(const KmaxParams& p, int64_t part, int64_t parts) {
+Range partition_rows(const KmaxParams& p, int64_t part, int64_t parts) {
   return partition_by_work(p.rows, [&](int64_t row) { return work_before(p, row); }, part, parts);
 }
 
@@ -248,7 +248,7 @@ void forward(const KmaxParams& p, int threads) {
   parallel(threads, [&](int, int) {
     Shortlist list;
     for (int64_t part; (part = next_part++) < parts;) {
-      const Range rows = share_of_rows(p, part, parts);
+      const Range rows = partition_rows(p, part, parts);
       for (int64_t row = rows.begin; row < rows.end; ++row) {
         if (p.offsets[row + 1] - p.offsets[row] < shared_from) select_row<T>(p, row, list);
       }
@@ -267,7 +267,7 @@ void backward(const KmaxParams& p, int threads) {
     std::fill_n(grad_scores + tokens.begin, tokens.size(), T{});
   });
   parallel(threads, [&](int rank, int ranks) {
-    const Range rows = share_of_rows(p, rank, ranks);
+    const Range rows = partition_rows(p, rank, ranks);
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t begin = p.offsets[row], length = p.offsets[row + 1] - begin;
       for (int64_t slot = row * p.k; slot < (row + 1) * p.k; ++slot) {

@@ -1,7 +1,7 @@
 // sub_nested_seq and seq_slice. Both name *segments*, runs of consecutive tokens, and copy them end
 // to end: segment s starts at token sources[s] and fills out_offsets[s] up to out_offsets[s + 1].
 //
-// Forward, a thread owns an equal share of the output's bytes. Backward, it owns blocks of the
+// Forward, a thread owns an equal part of the output's bytes. Backward, it owns blocks of the
 // input's gradient, and adds the segments that overlap a block in the order of the output.
 #include <numeric>
 
@@ -106,7 +106,7 @@ class Overlaps {
   int64_t segment(int64_t overlap) const { return segments_[overlap]; }
 
   // A block costs about as much as an overlap does.
-  Range share_of_blocks(int64_t part, int64_t parts) const {
+  Range partition_blocks(int64_t part, int64_t parts) const {
     const auto work_before = [&](int64_t block) { return firsts_[block] + block; };
     return partition_by_work(std::ssize(firsts_) - 2, work_before, part, parts);
   }
@@ -149,7 +149,7 @@ void add_segments(const Segments& segments, int64_t tokens, const T* grad_out, T
   prefer_huge_pages(grad, size * sizeof(T));
   if ((size + out_size) * int64_t{sizeof(T)} < 2 * kThreadedBytes) threads = 1;
   parallel(threads, [&](int rank, int ranks) {
-    const Range own = overlaps.share_of_blocks(rank, ranks);
+    const Range own = overlaps.partition_blocks(rank, ranks);
     for (int64_t b = own.begin; b < own.end; ++b) {
       const Range block{b * kBlock, std::min(size, (b + 1) * kBlock)};
       if (overlaps.of(b).size() == 0) {

@@ -4,7 +4,7 @@
 // each member owns a run of words: their logits, and their rows of the weight's gradient. A small
 // vocabulary gives small teams, and then several teams, each with its own chunks.
 //
-// Logits lie as [word][token]. So the weight is read where it lies, only the chunk is transposed,
+// Logits lie as [word][token]. So the weight is read in place, only the chunk is transposed,
 // and a softmax never leaves its vector lane.
 #include <cfloat>
 #include <cmath>
@@ -29,7 +29,7 @@ struct Params {
   const float* upstream = args["upstream"];  // [tokens], or null for ones.
   int64_t ignore_index = args["ignore_index"];
   float smoothing = args["label_smoothing"];
-  bool paired = multiplies_pairs(args["dtype"]);
+  bool bfloat16_dot = uses_bfloat16_dot(args["dtype"]);
   bool mean = args["mean"];
   float* losses = args["losses"];            // [tokens]
   float* total = args["total"];              // [], or null.
@@ -87,7 +87,7 @@ class Worker {
       *array = arena.take<float>(stride_);
     }
     packed_ = arena.take<float>(stride_ * round_up(p.size, kLanes));
-    block_ = arena.take<float>(PackedMatrix::floats(kBlock, p.size));
+    block_ = arena.take<float>(packed_floats(kBlock, p.size));
     grad_hidden_ = arena.take<float>(p.grad_hidden ? stride_ * p.size : 0);
     // The first team sums into the results.
     const auto own = [&](float* result, int64_t width) -> float* {
@@ -107,7 +107,7 @@ class Worker {
     for (float* sums : {mass_, logit_sum_, gold_}) std::fill_n(sums, stride_, 0.0f);
     const int64_t lanes = round_up(count_, kLanes);
     const auto column = [&](int64_t t) { return t < count_ ? hidden(t) : nullptr; };
-    const Panels hiddens(p_.paired, ByColumns{column}, p_.size, lanes, packed_);
+    const Panels hiddens(p_.bfloat16_dot, ByColumns{column}, p_.size, lanes, packed_);
     for_each_block([&](Range block, float* logits, float* block_peaks) {
       hiddens.multiply(block.size(), ByRows{rows_of(weight(block.begin), p_.size)},
                        rows_of(logits, stride_), no_addend, weight_rows(after(block)));
@@ -150,7 +150,7 @@ class Worker {
   // Adds the chunk to this member's rows of the gradients, and finds its part of the tokens'.
   void differentiate(bool first_round) {
     const int64_t size = p_.size;
-    const Panels hiddens(p_.paired, ByRows{[&](int64_t t) { return hidden(t); }}, count_,
+    const Panels hiddens(p_.bfloat16_dot, ByRows{[&](int64_t t) { return hidden(t); }}, count_,
                          grad_weight_ ? size : 0, packed_);
     if (grad_bias_ && first_round) std::fill_n(grad_bias_, words_.size(), 0.0f);
     for_each_block([&](Range block, float* grads, const float* block_peaks) {
@@ -171,11 +171,12 @@ class Worker {
       }
       if (p_.grad_hidden) {
         const auto out = rows_of(grad_hidden_, size);
-        const Panels weights(p_.paired, ByRows{rows_of(weight(block.begin), size)}, block.size(),
-                             size, block_);
+        const Panels weights(p_.bfloat16_dot, ByRows{rows_of(weight(block.begin), size)},
+                             block.size(), size, block_);
         const Upcoming next{grads + block.size() * stride_, after(block).size() * stride_ * 4};
-        if constexpr (kHasPairs) {
-          if (p_.paired) pair_rows(rows_of(grads, stride_), block.size(), count_, {grads, stride_});
+        if constexpr (kHasBFloat16Dot) {
+          if (p_.bfloat16_dot)
+            pair_rows(rows_of(grads, stride_), block.size(), count_, {grads, stride_});
         }
         weights.multiply(
             count_, Strided{rows_of(grads, 1), stride_}, out,
@@ -184,7 +185,7 @@ class Worker {
     });
   }
 
-  // Sums the members' parts of the gradient, for a share of the chunk.
+  // Sums the members' parts of the gradient, for a part of the chunk.
   void join_tokens() const {
     const Worker* team = this - member_;
     const Range mine = partition(count_, member_, plan_.members);
@@ -196,7 +197,7 @@ class Worker {
     }
   }
 
-  // Sums the teams' parts of the gradients, for a share of this member's words.
+  // Sums the teams' parts of the gradients, for a part of this member's words.
   void join_words() const {
     const Worker* first = this - team_ * plan_.members;
     const Range mine = partition(words_.size(), team_, plan_.teams);
@@ -285,7 +286,7 @@ class Worker {
   float* block_peaks_;  // [blocks, stride]: what was subtracted from each block's logits.
   float *peak_, *mass_, *logit_sum_, *gold_;  // [stride], over this member's words.
   float *top_, *share_, *scale_;              // [stride]: the team's peak, scale / mass, upstream.
-  float *packed_, *block_;  // The chunk as a right operand; a block of the weight.
+  float *packed_, *block_;                    // The chunk as a packed B; a block of the weight.
   float *grad_hidden_, *grad_weight_, *grad_bias_;
 };
 
@@ -306,10 +307,10 @@ void run(const Params& p, const std::vector<int64_t>& live, int threads) {
     };
     for (int64_t round = 0; round < plan.rounds; ++round) {
       each([&](auto& worker) { worker.score(live.data(), round); });
-      barrier.wait(ranks);
+      barrier.synchronise(ranks);
       each([&](auto& worker) { worker.normalise(); });
       if (p.differentiates()) each([&](auto& worker) { worker.differentiate(round == 0); });
-      barrier.wait(ranks);
+      barrier.synchronise(ranks);
       if (p.grad_hidden) each([&](auto& worker) { worker.join_tokens(); });
     }
     each([&](auto& worker) { worker.join_words(); });
