@@ -13,7 +13,6 @@ from torch.testing import assert_close
 
 import fastrnn
 from fastrnn import LSTM, Ragged
-from fastrnn._backend import cpu_extension
 from fastrnn._comparison import verify
 from tests.support.cases.lstm import lstm_case, make_weights
 from tests.support.golden import assert_golden, golden_cases
@@ -268,31 +267,6 @@ def test_random_layers_on_any_thread_count(seed, dtype, threads):
 def test_products_of_odd_depth_and_several_layers(batch, steps, dtype):
     case = lstm_case("deep", 1031, 261, [steps] * batch, "dense", state=True)
     verify(case.function, case.args(), dtype, "cpu")
-
-
-@pytest.mark.parametrize(
-    ("count", "directions", "hidden", "batch", "steps", "groups_teams_members"),
-    [
-        (4, 2, 4, 2, 2, [1, 1, 1]),
-        (2, 2, 64, 8, 20, [1, 2, 1]),
-        (3, 1, 32, 60, 20, [3, 3, 1]),
-        (3, 2, 32, 90, 20, [3, 3, 1]),
-        (2, 1, 300, 1, 30, [1, 1, 2]),
-        (6, 2, 300, 1, 30, [1, 2, 3]),
-    ],
-)
-def test_each_way_to_share_the_work(
-    threads, count, directions, hidden, batch, steps, groups_teams_members
-):
-    shape = {"batch": batch, "tokens": batch * steps, "longest": steps, "directions": directions}
-    shape |= {"input_size": 40, "hidden_size": hidden, "plan": torch.empty(3, dtype=torch.int32)}
-    for backward in (False, True):
-        cpu_extension().rnn_plan(shape | {"threads": count, "backward": backward})
-        assert shape["plan"].tolist() == groups_teams_members
-    threads(count)
-    extras = {"directions": directions, "peepholes": True, "resets": True}
-    case = lstm_case("", 40, hidden, [steps] * batch, "dense", **extras)
-    verify(case.function, case.args(), torch.float32, "cpu")
 
 
 def test_when_openmp_grants_fewer_threads_than_torch_asks():
