@@ -142,8 +142,8 @@ def describe_choice(device: torch.device, dtype: torch.dtype) -> str:
     elif (reason := obstacle(device, needs_cuda_build=True)) is None:
         return "fastrnn's kernels"
     elif obstacle(device, needs_cuda_build=False) is None:
-        return f"torch's fused op for LSTM, Triton or the reference for the rest, because {reason}"
-    return f"torch's fused op for LSTM, the reference for the rest, because {reason}"
+        return f"torch's fused op for RNNs, Triton or the reference for the rest, because {reason}"
+    return f"torch's fused op for RNNs, the reference for the rest, because {reason}"
 
 
 @constant_when_compiled  # Dynamo would answer False by itself.

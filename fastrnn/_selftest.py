@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch import Tensor
 
 import fastrnn
 from fastrnn import Beam, Ragged, _backend
@@ -64,6 +65,9 @@ def check_device(device: torch.device) -> int:
     print(f"\n{title}")
     report_choices(device)
     if device.type == "cuda" and not _backend.obstacle(device, needs_cuda_build=True):
+        print(
+            "  RNN, RNNCell and proj_size: torch's fused op, because only a CPU has their kernels"
+        )
         plan = import_module("fastrnn.kernels.rnn").plan
         for hidden in (64, 256, 512, 1024, 2048):
             variant = plan(hidden, 32, 100, dtype=torch.float32, device=device).variant
@@ -106,7 +110,7 @@ def _check_sample(sample: Sample, device: torch.device, worker: Worker) -> list[
 def samples(device: torch.device) -> list[Sample]:
     """A small call of every kernel."""
     torch.manual_seed(0)
-    return [*_lstm_samples(device), *_other_samples(), _translator_sample()]
+    return [*_recurrent_samples(device), *_other_samples(), _translator_sample()]
 
 
 def largest_error(name: str, dtype: torch.dtype, device: torch.device) -> float:
@@ -117,26 +121,59 @@ def largest_error(name: str, dtype: torch.dtype, device: torch.device) -> float:
         return verify(sample.function, sample.args, dtype, device, tolerance)
 
 
-def _lstm_samples(device: torch.device) -> Iterator[Sample]:
-    def run(x: Any, weights: Any, lengths: Any) -> Any:
-        return fastrnn.lstm(x, weights, lengths=lengths, bidirectional=True)
+def _recurrent_samples(device: torch.device) -> Iterator[Sample]:
+    gpu = device.type == "cuda"
+    for name, kind in (("lstm", fastrnn.LSTM), ("gru", fastrnn.GRU)):
+        if gpu and not _backend.obstacle(device, needs_cuda_build=True):
+            yield from _gpu_variant_samples(name, kind, device)
+        else:
+            yield from (_layer_sample(f"{name}, {size} units", kind, size) for size in (25, 200))
+    yield _cell_sample(fastrnn.LSTMCell)
+    yield _cell_sample(fastrnn.GRUCell)
+    if not gpu:
+        yield _cell_sample(fastrnn.RNNCell)
+        yield _layer_sample("lstm, with a projection", partial(fastrnn.LSTM, proj_size=30), 70)
+        yield _layer_sample("rnn, tanh", fastrnn.RNN, 70)
+        yield _layer_sample("rnn, relu", _relu_far_from_zero, 70)
 
-    def sample(name: str, hidden: int, **options: Any) -> Sample:
-        weights = fastrnn.LSTM(20, hidden, bidirectional=True).all_weights
-        args = (torch.randn(_STEPS, _BATCH, 20), weights, torch.arange(_BATCH) % (_STEPS + 1))
-        return Sample(name, run, args, needs_cuda_build=True, **options)
 
-    if device.type == "cpu" or _backend.obstacle(device, needs_cuda_build=True):
-        yield from (sample(f"lstm, {hidden} units", hidden) for hidden in (25, 200))
-        return
+def _gpu_variant_samples(name: str, kind: type, device: torch.device) -> Iterator[Sample]:
     kernels = import_module("fastrnn.kernels.rnn")
     for variant, hidden in (("step", 200), ("block", 25), ("cluster", 200), ("group", 200)):
         with fp32_precision(torch.backends.cudnn.rnn, "ieee"):  # Needs the most room.
             if not kernels.can_run(variant, hidden, torch.float32, device):
                 continue
         setting = partial(mock.patch.dict, os.environ, FASTRNN_LSTM_VARIANT=variant)
-        yield sample(f"lstm, {variant} kernel", hidden, setting=setting)
-        yield sample(f"lstm, {variant} kernel, TF32", hidden, setting=setting, tf32=True)
+        sample = _layer_sample(f"{name}, {variant} kernel", kind, hidden)._replace(setting=setting)
+        yield sample
+        yield sample._replace(name=f"{sample.name}, TF32", tf32=True)
+
+
+def _relu_far_from_zero(*sizes: int, **options: Any) -> torch.nn.RNN:
+    """Each unit stays on or off. One that rounding moved across zero would get another gradient."""
+    module = fastrnn.RNN(*sizes, nonlinearity="relu", **options).requires_grad_(False)
+    for _, w_hh, b_ih, _ in module.all_weights:
+        w_hh /= 8
+        b_ih[::2], b_ih[1::2] = 4, -4
+    return module
+
+
+def _module_sample(name: str, module: torch.nn.Module, x: Tensor, **options: Tensor) -> Sample:
+    def run(parameters: dict[str, Tensor], x: Tensor, options: dict[str, Tensor]) -> Any:
+        call = partial(torch.func.functional_call, module, parameters)
+        found = call(x, options)
+        return call((x, found)) if isinstance(module, torch.nn.RNNCellBase) else found
+
+    return Sample(name, run, (module.state_dict(), x, options), needs_cuda_build=True)
+
+
+def _layer_sample(name: str, build: Callable[..., torch.nn.Module], hidden: int) -> Sample:
+    x, lengths = torch.randn(_STEPS, _BATCH, 20), torch.arange(_BATCH) % (_STEPS + 1)
+    return _module_sample(name, build(20, hidden, bidirectional=True), x, lengths=lengths)
+
+
+def _cell_sample(kind: type) -> Sample:
+    return _module_sample(f"{kind.__name__}, two steps", kind(20, 70), torch.randn(_BATCH, 20))
 
 
 def _translator_sample() -> Sample:

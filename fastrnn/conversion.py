@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 import fastrnn.modules  # noqa: F401 (it fills REPLACEMENTS)
 from fastrnn._drop_in import REPLACEMENTS, Converted, DropIn, drop_options, options_in_use
 
-_RECURRENT_NAMES = {"LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell"}
+_RECURRENT_NAMES = {stock.__name__ for stock in REPLACEMENTS}
 # torch's `forward` calls these and ours does not, so a subclass's own would be passed over.
 _STEPS_OF_FORWARD = {
     "_update_flat_weights",
@@ -30,7 +30,7 @@ class _CannotChange(Exception):
 
 
 def convert[Model: nn.Module](model: Model) -> Model:
-    """Make every `nn.LSTM` in `model` a `fastrnn.LSTM`, in place, and return `model`.
+    """Make each of torch's recurrent layers and cells in `model` ours, in place. Returns `model`.
 
     Only each module's class changes, so references, hooks, parametrizations and optimisers still
     hold. An instance of a subclass keeps its own methods, and its `super().forward` is then ours.
@@ -38,8 +38,8 @@ def convert[Model: nn.Module](model: Model) -> Model:
     """
     if not _change_all(model, _is_recurrent, _convert):
         warnings.warn(
-            f"fastrnn found nothing to convert: no module of this {type(model).__name__} is an "
-            + " or ".join(f"nn.{stock.__name__}" for stock in REPLACEMENTS),
+            f"fastrnn found nothing to convert: no module of this {type(model).__name__} is one of "
+            "torch's recurrent layers or cells",
             stacklevel=2,
         )
     return model
@@ -152,7 +152,7 @@ def _check_subclass(kind: type, stock: type) -> None:
         item for base in kind.__mro__[: kind.__mro__.index(stock)] for item in vars(base).items()
     ]
     names = {name for name, _ in own}
-    if steps := sorted(names & _STEPS_OF_FORWARD):
+    if steps := sorted(name for name in names & _STEPS_OF_FORWARD if hasattr(stock, name)):
         raise _CannotChange(f"fastrnn's forward would not call its {', '.join(steps)}")
     if "forward" in names and not any(_may_call_super_forward(*item) for item in own):
         raise _CannotChange("its own forward never calls super().forward")

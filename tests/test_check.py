@@ -14,7 +14,8 @@ import fastrnn
 from fastrnn import _backend, _selftest
 from fastrnn.cli import main
 
-OPS = ["lstm", "masked_softmax", "masked_attention", "kmax_seq_score", "sub_nested_seq"]
+OPS = ["lstm", "gru", "rnn, relu", "projection", "RNNCell"]
+OPS += ["masked_softmax", "masked_attention", "kmax_seq_score", "sub_nested_seq"]
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def test_check_passes_and_names_what_is_in_use(monkeypatch, capsys):
     report = capsys.readouterr().out
     assert f"CPU: {_backend.instruction_sets()[-1]} kernels" in report
     assert "float32: fastrnn's kernels" in report
-    assert "float64: torch's fused op for LSTM, the reference for the rest, because there" in report
+    assert "float64: torch's fused op for RNNs, the reference for the rest, because there" in report
     assert all(name in report for name in [*OPS, "seq_slice", "cross_entropy_over_beam", "GPU"])
 
 
@@ -67,7 +68,7 @@ def test_check_reports_a_missing_build(no_cpu_extension, capsys):
     assert _selftest.check_device(torch.device("cpu")) > 0
     report = capsys.readouterr().out
     assert "did not load (undefined symbol); reinstall" in report
-    assert "float32: torch's fused op for LSTM, the reference for the rest, because the C" in report
+    assert "float32: torch's fused op for RNNs, the reference for the rest, because the C" in report
 
 
 def test_check_explains_a_device_without_kernels(capsys):

@@ -14,12 +14,14 @@ from torch.testing import assert_close
 
 import fastrnn
 from fastrnn import LSTM
+from fastrnn._comparison import tensors_in
+from tests.support.modules import each_class, random_input
 
 X = torch.randn(4, 2, 3, generator=torch.Generator().manual_seed(0))
 
 
 def on_our_kernels(out):
-    return "lstm_layer" in out.grad_fn.name()
+    return "_layer" in out.grad_fn.name()
 
 
 class Tagger(nn.Module):
@@ -59,11 +61,12 @@ def test_every_reference_and_hook_sees_the_converted_module():
     assert calls == [LSTM]
 
 
-def test_revert_leaves_no_trace():
-    stock = nn.LSTM(3, 5)
+@each_class
+def test_revert_leaves_no_trace(kind):
+    stock = kind.stock(3, 5)
     names = set(vars(stock))
     assert set(vars(fastrnn.revert(fastrnn.convert(stock)))) == names
-    assert set(vars(fastrnn.revert(LSTM(3, 5)))) == names
+    assert set(vars(fastrnn.revert(kind(3, 5)))) == names
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
@@ -127,12 +130,46 @@ def test_a_subclass_keeps_what_is_its_own(kind):
     assert_close(module(X), expected)
 
 
+class Doubling:
+    def forward(self, x):
+        return tensors_in(super().forward(2 * x))[0]
+
+
+# In this module under their own names, so that they pickle.
+for _name in ("LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell"):
+    globals()[f"My{_name}"] = type(f"My{_name}", (Doubling, getattr(nn, _name)), {})
+
+
+@each_class
+@pytest.mark.parametrize("own", [False, True], ids=["torchs", "subclass"])
+def test_each_class_converts_pickles_and_reverts(kind, own):
+    original = globals()[f"My{kind.name}"] if own else getattr(nn, kind.name)
+    module = original(3, 5, **kind.options)
+    x = random_input(module)
+    expected = module(x)
+    with warnings.catch_warnings(action="error"):
+        fastrnn.convert(module)
+    for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module)), module):
+        assert isinstance(twin, original) and isinstance(twin, getattr(fastrnn, kind.name))
+        assert on_our_kernels(tensors_in(twin(x))[0])
+        assert_close(twin(x), expected)
+        assert type(fastrnn.revert(twin)) is original
+        assert_close(twin(x), expected, rtol=0, atol=0)
+
+
 def test_a_parametrized_subclass():
     module = parametrizations.weight_norm(Own(3), "weight_hh_l0")
     twin = copy.deepcopy(fastrnn.convert(module))
     assert on_our_kernels(module(X))
     assert_close(copy.deepcopy(module)(X), fastrnn.revert(twin)(X))
     assert type(parametrize.remove_parametrizations(twin, "weight_hh_l0")) is Own
+
+
+def test_a_cell_may_have_a_method_that_only_a_layer_would_call():
+    class Checking(nn.GRUCell):
+        def check_input(self, x): ...
+
+    assert isinstance(fastrnn.convert(Checking(3, 5)), fastrnn.GRUCell)
 
 
 def test_a_users_attribute_is_not_taken_for_our_option():
@@ -178,8 +215,8 @@ def traced():
         (wrapped, "its forward was replaced"),
         (traced, r"\(LSTM\).*TorchScript"),
         (lambda: torch.ao.nn.quantized.dynamic.LSTM(3, 5), "it is quantised"),
-        (lambda: nn.GRU(3, 5), r"\(GRU\).*no such module"),
-        (lambda: nn.LSTMCell(3, 5), r"\(LSTMCell\).*no such module"),
+        (lambda: torch.ao.nn.quantized.dynamic.GRUCell(3, 5), r"\(GRUCell\).*it is quantised"),
+        (lambda: nn.RNNCellBase(3, 5, True, 2), r"\(RNNCellBase\).*no such module"),
     ],
 )
 def test_what_is_left_is_reported(build, reason):

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 import fastrnn
 from fastrnn import LSTM, Ragged
+from fastrnn._comparison import tensors_in
+from tests.support.modules import KINDS, random_state
 
 if sys.version_info >= (3, 15):
     pytest.skip("left out: ONNX Runtime has no build for Python 3.15", allow_module_level=True)
@@ -23,14 +25,14 @@ both_exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["default"
 
 
 class Model(nn.Module):
-    """`call(lstm, *args)`, with its results in one flat tuple."""
+    """`call(layer, *args)`, with its results in one flat tuple."""
 
-    def __init__(self, lstm, call):
+    def __init__(self, layer, call):
         super().__init__()
-        self.lstm, self.call = lstm, call
+        self.layer, self.call = layer, call
 
     def forward(self, *args):
-        return tuple(torch.utils._pytree.tree_leaves(self.call(self.lstm, *args)))
+        return tuple(torch.utils._pytree.tree_leaves(self.call(self.layer, *args)))
 
 
 def export(model, args, axes, dynamo):
@@ -51,48 +53,65 @@ def assert_runs_alike(file, model, args):
     assert_close(tuple(map(torch.from_numpy, found)), model(*args))
 
 
-def lstm_nodes(file):
+def nodes(file, kind="LSTM"):
     model = onnx.load_from_string(file)
     onnx.checker.check_model(model)
     assert {node.domain for node in model.graph.node} == {""}
-    return [node for node in model.graph.node if node.op_type == "LSTM"]
+    return [node for node in model.graph.node if node.op_type == kind]
 
 
-@pytest.mark.parametrize(("dynamo", "proj_size"), [(True, 0), (False, 0), (False, 2)])
-def test_a_converted_model_exports(dynamo, proj_size):
-    lstm = nn.LSTM(3, 5, 2, dropout=0.5, proj_size=proj_size)
-    model = fastrnn.convert(Model(lstm, lambda lstm, x: lstm(x))).eval()
+@pytest.mark.parametrize(
+    ("name", "dynamo"),
+    [("lstm", True), ("tanh", True), ("lstm", False), ("projected", False), ("gru", False)],
+)
+def test_a_converted_model_exports(name, dynamo):
+    layer = KINDS[name].stock(3, 5, 2, dropout=0.5)
+    model = fastrnn.convert(Model(layer, lambda layer, x: layer(x))).eval()
     file = export(model, (torch.randn(4, 2, 3),), [[0, 1]], dynamo)
-    assert len(lstm_nodes(file)) == 2
+    assert len(nodes(file, KINDS[name].name)) == 2
     for steps, batch in ((7, 3), (1, 1)):
         assert_runs_alike(file, model, (torch.randn(steps, batch, 3),))
 
 
 @both_exporters
 @pytest.mark.parametrize(
-    "options",
+    ("name", "options"),
     [
-        {"num_layers": 2, "bidirectional": True, "batch_first": True},
-        {"reverse": True, "peepholes": True, "bias": False, "recurrent_dropout": 0.5},
-        {"proj_size": 2, "bidirectional": True},
+        ("lstm", {"reverse": True, "peepholes": True, "bias": False, "recurrent_dropout": 0.5}),
+        ("projected", {"bidirectional": True}),
+        ("gru", {"num_layers": 2, "bidirectional": True, "batch_first": True}),
+        ("relu", {"bidirectional": True}),
     ],
-    ids=str,
 )
-def test_lengths_become_sequence_lens(options, dynamo):
-    lstm = LSTM(3, 5, **options).eval()
-    for parameter in lstm.parameters():
-        nn.init.normal_(parameter, std=0.4)
-    model = Model(lstm, lambda lstm, x, lengths, h, c: lstm(x, (h, c), lengths=lengths)).eval()
+def test_lengths_become_sequence_lens(name, options, dynamo):
+    def call(layer, x, lengths, *states):
+        return layer(x, states if len(states) == 2 else states[0], lengths=lengths)
 
     def batch(steps, lengths):
-        x, count = torch.randn(steps, len(lengths), 3), len(lstm.all_weights)
-        states = [torch.randn(count, len(lengths), size) for size in (lstm.proj_size or 5, 5)]
-        return x.transpose(0, int(lstm.batch_first)).contiguous(), torch.tensor(lengths), *states
+        x = torch.randn(steps, len(lengths), 3).transpose(0, int(layer.batch_first)).contiguous()
+        states = [state.detach() for state in tensors_in(random_state(layer, len(lengths)))]
+        return x, torch.tensor(lengths), *states
 
-    file = export(model, batch(4, [4, 2, 3]), [[0, 1], [0], [1], [1]], dynamo)
-    assert [bool(node.input[4]) for node in lstm_nodes(file)] == [True] * lstm.num_layers
+    layer = KINDS[name](3, 5, **options)
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter, std=0.4)
+    model, args = Model(layer, call).eval(), batch(4, [4, 2, 3])
+    file = export(model, args, [[0, 1], [0], [1], [1]][: len(args)], dynamo)
+    found = nodes(file, KINDS[name].name)
+    assert [bool(node.input[4]) for node in found] == [True] * layer.num_layers
     for steps, lengths in ((7, [2, 0, 6, 5, 1]), (1, [1]), (3, [0, 0])):
         assert_runs_alike(file, model, batch(steps, lengths))
+
+
+@both_exporters
+def test_cells_export(dynamo):
+    def call(cells, x):
+        return [cell(x, cell(x)) for cell in cells]
+
+    cells = nn.ModuleList(KINDS[name](3, 5) for name in ("lstm_cell", "gru_cell", "relu_cell"))
+    model = Model(cells, call).eval()
+    file = export(model, (torch.randn(2, 3),), [[0]], dynamo)
+    assert_runs_alike(file, model, (torch.randn(5, 3),))
 
 
 def test_unbatched_input_and_a_bare_module():
@@ -108,7 +127,7 @@ def test_code_that_packs_exports_as_it_does_with_nn_lstm():
 
     model = fastrnn.convert(Model(nn.LSTM(3, 5, 2, bidirectional=True), call)).eval()
     file = export(model, (torch.randn(4, 2, 3), torch.tensor([4, 2])), [[0, 1], [0]], False)
-    assert [bool(node.input[4]) for node in lstm_nodes(file)] == [True] * 2
+    assert [bool(node.input[4]) for node in nodes(file)] == [True] * 2
     assert_runs_alike(file, model, (torch.randn(6, 3, 3), torch.tensor([6, 5, 1])))
 
 

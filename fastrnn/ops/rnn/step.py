@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import _is_tracing
 from torch.compiler import is_compiling
+from torch.nn.functional import pad
 
 from fastrnn import _backend
 from fastrnn._op import autocasts, wants_reference
@@ -29,6 +30,8 @@ def run_step(cell: Cell, x: Tensor, weights: list[Tensor], hx: Any) -> Any:
         return _unbatched(cell, x, weights, states)
     if autocasts(x):
         return _in_the_weights_dtype(cell, x, weights, states)
+    if weights[0].numel() == 0:  # The op would take `x` for the gates' input terms.
+        return run_step(cell, *_with_a_zero_input(x, weights), hx)
     h0, c0 = (*states, None, None)[:2]
     batch = x.shape[0]
     tokens = batch if needs_gradient((*weights, x, h0, c0)) else 0
@@ -56,6 +59,13 @@ def _unbatched(cell: Cell, x: Tensor, weights: list[Tensor], states: Sequence[Te
         check_tensor(name, state, (None,), state.dtype, state.device)
     found = run_step(cell, x.unsqueeze(0), weights, _as_hx([s.unsqueeze(0) for s in states]))
     return _as_hx([state.squeeze(0) for state in given_states(cell, found)])
+
+
+def _with_a_zero_input(x: Tensor, weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    if len(weights[0]) == 0:
+        raise ValueError("hidden_size must be at least 1, got 0")
+    check_tensor("input", x, (x.shape[0], 0), x.dtype, x.device)
+    return pad(x, (0, 1)), [pad(weights[0], (0, 1)), *weights[1:]]
 
 
 def _in_the_weights_dtype(

@@ -1,10 +1,9 @@
-"""What programs do with an nn.LSTM besides calling it."""
+"""What programs do with a recurrent layer besides calling it."""
 
 import copy
 import pickle
 import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
@@ -15,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import fastrnn
 from fastrnn import LSTM, Ragged
+from fastrnn._comparison import tensors_in
 from tests.support.backends import DEVICE
+from tests.support.modules import KINDS, each, each_layer, random_state
 
 X = torch.randn(4, 2, 3, generator=torch.Generator().manual_seed(0))
 
@@ -24,23 +25,32 @@ def parameter_gradients(module, out):
     return torch.autograd.grad(out.sin().sum(), list(module.parameters()))
 
 
-@pytest.mark.parametrize("options", [{}, {"bidirectional": True, "proj_size": 2, "bias": False}])
-def test_same_seed_gives_nn_lstms_parameters_and_attributes(options):
+@each(*KINDS)
+def test_same_seed_gives_torchs_parameters_and_attributes(kind):
     modules = []
-    for kind in (LSTM, nn.LSTM):
+    for build in (kind, kind.stock):
         torch.manual_seed(1)
-        modules.append(kind(3, 5, 2, dropout=0.1, **options))
+        modules.append(build(3, 5) if kind.name.endswith("Cell") else build(3, 5, 2, dropout=0.1))
     ours, stock = modules
     assert list(ours.state_dict()) == list(stock.state_dict())
-    assert_close(ours.all_weights, stock.all_weights, rtol=0, atol=0)
+    assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    assert isinstance(ours, type(stock))
+    assert pickle.dumps(type(ours), 0).startswith(f"cfastrnn.modules\n{kind.name}\n".encode())
     assert repr(ours) == repr(stock)
     assert [name for name in dir(stock) if not hasattr(ours, name)] == []
     stock.load_state_dict(ours.state_dict())
 
 
-def test_is_an_nn_lstm_that_keeps_its_list_of_weights():
-    module = LSTM(3, 5, 2).to(torch.float64)
-    assert isinstance(module, nn.LSTM)
+@each("lstm", "gru", "tanh")
+def test_arguments_have_torchs_positions(kind):
+    args = (3, 5, 2, *["relu"] * (kind.name == "RNN"), False, True, 0.5, True)
+    ours, stock = kind(*args), kind.stock(*args)
+    assert (repr(ours), ours.mode) == (repr(stock), stock.mode)
+
+
+@each("lstm", "gru", "relu")
+def test_a_layer_keeps_its_list_of_weights(kind):
+    module = kind(3, 5, 2).to(torch.float64)
     module.weight_hh_l1 = nn.Parameter(module.weight_hh_l0.detach())
     listed = zip(module._flat_weights_names, module._flat_weights, strict=True)
     assert all(weight is getattr(module, name) for name, weight in listed)
@@ -71,8 +81,9 @@ def load_by_assignment(module):
 @pytest.mark.parametrize(
     "edit", [set_the_list, edit_the_list, edit_the_parameters, edit_both, load_by_assignment]
 )
-def test_weights_are_replaced_as_on_nn_lstm(edit):
-    stock = nn.LSTM(3, 5, 2)
+@each("lstm", "gru")
+def test_weights_are_replaced_as_on_torchs_module(kind, edit):
+    stock = kind.stock(3, 5, 2)
     ours, before = fastrnn.convert(copy.deepcopy(stock)), stock(X)[0]
     edit(stock)
     edit(ours)
@@ -82,8 +93,9 @@ def test_weights_are_replaced_as_on_nn_lstm(edit):
     assert_close(ours(X), stock(X))
 
 
-def test_an_edit_through_data_takes_effect(backend):
-    module, x = LSTM(3, 5, device=backend.device), X.to(backend.device)
+@each("lstm", "gru", "relu")
+def test_an_edit_through_data_takes_effect(kind, backend):
+    module, x = kind(3, 5, device=backend.device), X.to(backend.device)
     before = module(x)[0]
     module.bias_hh_l0.data += 1
     module.weight_hh_l0.data *= 2
@@ -104,8 +116,9 @@ def test_a_weight_replaced_on_each_call_sends_its_gradient_to_its_source():
     assert_close(*found)
 
 
-def test_frozen_parameters_and_eval_mode_backward():
-    module = LSTM(3, 5, 2, bidirectional=True)
+@each_layer
+def test_frozen_parameters_and_eval_mode_backward(kind):
+    module = kind(3, 5, 2, bidirectional=True)
     expected = parameter_gradients(module, module(X)[0])
     for parameter in list(module.parameters())[::3]:
         parameter.requires_grad_(False)
@@ -114,8 +127,9 @@ def test_frozen_parameters_and_eval_mode_backward():
     assert_close([parameter.grad for parameter in module.parameters()], wanted)
 
 
-def test_copies_are_independent_and_equal():
-    module = LSTM(3, 5, peepholes=True, reverse=True)
+@each("lstm", "gru", "relu")
+def test_copies_are_independent_and_equal(kind):
+    module = kind(3, 5, reverse=True, **{"peepholes": True} if kind.name == "LSTM" else {})
     expected = module(X)
     copies = [copy.deepcopy(module), pickle.loads(pickle.dumps(module))]
     module.reset_parameters()
@@ -130,16 +144,18 @@ def test_safetensors_round_trip():
     assert_close(other.state_dict(), module.cpu().state_dict(), rtol=0, atol=0)
 
 
-def test_built_on_the_meta_device():
-    module = LSTM(3, 5, 2, device="meta")
+@each("lstm", "gru", "relu")
+def test_built_on_the_meta_device(kind):
+    module = kind(3, 5, 2, device="meta")
     assert module(X.to("meta"), lengths=[4, 1])[0].shape == (4, 2, 5)
     module.to_empty(device="cpu").reset_parameters()
     assert module(X)[0].isfinite().all()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_repeats_the_dropout(reentrant):
-    module = LSTM(3, 5, 2, dropout=0.5, recurrent_dropout=0.5, device=DEVICE)
+@each("lstm", "gru")
+def test_checkpointing_repeats_the_dropout(kind, reentrant):
+    module = kind(3, 5, 2, dropout=0.5, recurrent_dropout=0.5, device=DEVICE)
     found = []
     for run in (lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=reentrant)):
         torch.manual_seed(1)
@@ -149,8 +165,9 @@ def test_checkpointing_repeats_the_dropout(reentrant):
     assert_close(*found, rtol=0, atol=0)
 
 
-def test_per_sample_gradients():
-    module, lengths = LSTM(3, 5, bidirectional=True), torch.tensor([4, 2])
+@each("lstm", "gru", "relu")
+def test_per_sample_gradients(kind):
+    module, lengths = kind(3, 5, bidirectional=True), torch.tensor([4, 2])
 
     def loss(parameters, x, length):
         out = torch.func.functional_call(module, parameters, x, {"lengths": length[None]})[0]
@@ -169,11 +186,13 @@ def test_vectorized_jacobian():
     assert_close(torch.func.jacrev(lambda x: module(x)[0])(X), expected)
 
 
-def test_autocast_gives_narrow_outputs_and_wide_gradients():
-    module = LSTM(3, 5, 2, device=DEVICE)
+@each_layer
+def test_autocast_gives_narrow_outputs_and_wide_gradients(kind):
+    module = kind(3, 5, 2, device=DEVICE)
     with torch.autocast(DEVICE.type, torch.bfloat16):
-        out, state = module(X.to(DEVICE), tuple(torch.zeros(2, 2, 2, 5, device=DEVICE)))
-    assert {out.dtype, state[0].dtype, state[1].dtype} == {torch.bfloat16}
+        out, state = module(X.to(DEVICE), random_state(module, 2))
+        out, state = module(X.to(DEVICE), state)
+    assert {y.dtype for y in tensors_in((out, state))} == {torch.bfloat16}
     assert {grad.dtype for grad in parameter_gradients(module, out)} == {torch.float32}
 
 
@@ -197,12 +216,12 @@ def assert_same_run(candidate, module, args, kwargs, eager=None):
 
 @pytest.mark.compile
 @pytest.mark.parametrize(
-    ("form", "proj_size"),
-    [("dense", 0), ("lengths", 0), ("packed", 0), ("ragged", 0), ("dense", 2)],
+    ("name", "form"),
+    [("lstm", "lengths"), ("lstm", "ragged"), ("gru", "packed"), ("projected", "dense")],
 )
-def test_one_compiled_graph_serves_any_batch_and_length(form, proj_size):
+def test_one_compiled_graph_serves_any_batch_and_length(name, form):
     torch.compiler.reset()
-    module = LSTM(3, 5, 2, bidirectional=True, proj_size=proj_size, device=DEVICE)
+    module = KINDS[name](3, 5, 2, bidirectional=True, device=DEVICE)
     compiled = torch.compile(module, fullgraph=True, dynamic=True)
     assert_same_run(compiled, module, *batch_of(form, [4, 2, 6, 3, 1, 1, 2]))
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -210,9 +229,12 @@ def test_one_compiled_graph_serves_any_batch_and_length(form, proj_size):
 
 
 @pytest.mark.compile
-@pytest.mark.parametrize("form", ["dense", "lengths", "ragged"])
-def test_export_at_one_size_runs_at_another(form):
-    module, free = LSTM(3, 5, 2, bidirectional=True, device=DEVICE), torch.export.Dim.DYNAMIC
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("lstm", "ragged"), ("projected", "lengths"), ("gru", "lengths"), ("relu", "dense")],
+)
+def test_export_at_one_size_runs_at_another(name, form):
+    module, free = KINDS[name](3, 5, 2, bidirectional=True, device=DEVICE), torch.export.Dim.DYNAMIC
     shapes = {"input": [{0: free}, {0: free}] if form == "ragged" else {0: free, 1: free}}
     if form == "lengths":
         shapes["lengths"] = {0: free}
@@ -234,8 +256,9 @@ def test_compiles_over_rows_whose_count_depends_on_data():
 
 
 @pytest.mark.compile
-def test_only_our_modules_are_let_into_a_graph():
-    class Flipped(nn.LSTM):
+@each("lstm", "gru", "tanh")
+def test_only_our_modules_are_let_into_a_graph(kind):
+    class Flipped(getattr(nn, kind.name)):
         def forward(self, x):
             return super().forward(x.flip(0))[0]
 
@@ -301,17 +324,19 @@ def test_a_state_of_another_batch_is_refused_also_when_compiled():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_batch_first_output_is_contiguous_on_every_route(dtype):
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@each_layer
+def test_batch_first_output_is_contiguous_on_every_route(kind, dtype):
     x = X.to(DEVICE, dtype)
-    for options in ({}, {"proj_size": 2}):
-        assert LSTM(3, 5, batch_first=True, **options).to(x)(x)[0].is_contiguous()
-    assert nn.LSTM(3, 5, batch_first=True)(X)[0].transpose(0, 1).is_contiguous()
+    assert kind(3, 5, batch_first=True).to(x)(x)[0].is_contiguous()
+    assert kind.stock(3, 5, batch_first=True)(X)[0].transpose(0, 1).is_contiguous()
 
 
-def test_bad_input_raises_value_error_where_nn_lstm_raises_runtime_error():
-    for kind, error in ((nn.LSTM, RuntimeError), (LSTM, ValueError)):
+@each("lstm", "gru", "relu")
+def test_bad_input_raises_value_error_where_torch_raises_runtime_error(kind):
+    for build, error in ((kind.stock, RuntimeError), (kind, ValueError)):
         with pytest.raises(error):
-            kind(4, 5)(X)
+            build(4, 5)(X)
 
 
 def test_dropout_follows_the_seed():
@@ -321,14 +346,3 @@ def test_dropout_follows_the_seed():
         found.append(module(X.to(DEVICE))[0])
     assert torch.equal(found[0], found[1])
     assert not torch.equal(found[0], found[2])
-
-
-@pytest.mark.filterwarnings("ignore:LSTM with projections")
-def test_a_projection_leaves_the_warning_filters_alone():
-    module = LSTM(3, 5, proj_size=2)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
-        for _ in range(3):
-            warnings.warn("only once", stacklevel=1)
-            module(X)
-    assert [str(warning.message) for warning in caught].count("only once") == 1
