@@ -39,6 +39,14 @@ def test_pickled_modules(path):
     assert_agree(outcome(module, tuple(arg.to(DEVICE) for arg in args)), expected)
 
 
+@each("module_*.pt")
+def test_pickles_of_the_other_classes(path):
+    module = torch.load(path, DEVICE, weights_only=False)
+    (x,), expected = values_of(path)
+    assert type(module).__module__ == "fastrnn.modules"
+    assert_agree(outcome(module, (x.to(DEVICE),)), expected)
+
+
 @each("converted.pt")
 def test_a_pickled_conversion_reverts(path):
     module = fastrnn.revert(torch.load(path, weights_only=False))
@@ -61,7 +69,7 @@ def test_exported_programs(path):
     program = load_program(path)
     module, args = program.module(), program.example_inputs[0]
     assert_agree(
-        module(*args) if path.stem == "backward" else outcome(module, args), values_of(path)
+        module(*args) if "backward" in path.stem else outcome(module, args), values_of(path)
     )
 
 

@@ -1,8 +1,9 @@
-"""Writes pickles and exported programs, with their values, into a new folder.
+"""Writes pickles and exported programs, with their values.
 
-    PYTHONPATH=RELEASE python -m stored.make stored/NAME
+    python -m tests.support.stored.make tests/support/stored/FOLDER [NAME ...]
 
-Run it in `tests`, where RELEASE is a built checkout of the release whose files are to be kept.
+Run it in a built checkout of the release whose files are to be kept. With names, it adds only those
+files to the folder.
 """
 
 import sys
@@ -49,6 +50,39 @@ def recurrent(x, lengths, resets, tokens, lstm):
 def packed(data, batch_sizes, h0, c0, lstm):
     out, state = lstm(PackedSequence(data, batch_sizes), (h0, c0))
     return out.data, state
+
+
+def family_layers():
+    return {
+        "gru": fastrnn.GRU(2, 2, bidirectional=True),
+        "tanh": fastrnn.RNN(2, 2, reverse=True),
+        "relu": fastrnn.RNN(2, 2, nonlinearity="relu", bias=False),
+        "projected": fastrnn.LSTM(2, 3, proj_size=2),
+    }
+
+
+def family_cells():
+    return {
+        "lstm_cell": fastrnn.LSTMCell(2, 2),
+        "gru_cell": fastrnn.GRUCell(2, 2),
+        "relu_cell": fastrnn.RNNCell(2, 2, nonlinearity="relu"),
+    }
+
+
+def family(x, batch_sizes, order, **modules):
+    """Both ops of each layer, and each cell. `x` holds the three tokens of two sequences."""
+    found = []
+    for module in modules.values():
+        if isinstance(module, nn.RNNCellBase):
+            found.append(module(x, module(x)))
+        else:
+            out, state = module(PackedSequence(x, batch_sizes, order, order))
+            found += [out.data, state, module(x[:, None], lengths=batch_sizes[:1])]
+    return found
+
+
+def family_args():
+    return torch.randn(3, 2), torch.tensor([2, 1]), torch.tensor([1, 0])
 
 
 def attention(query, key, lengths, mask, keys):
@@ -98,6 +132,7 @@ def programs():
             Program(packed, lstm=fastrnn.LSTM(3, 2)),
             (torch.randn(5, 3), torch.tensor([2, 2, 1]), *torch.randn(2, 1, 2, 2)),
         ),
+        "family": (Program(family, **family_layers(), **family_cells()), family_args()),
         "attention": (
             Program(attention),
             (
@@ -147,6 +182,18 @@ def backward_program():
     return Program(make_fx(step, _error_on_data_dependent_ops=False)(*args).forward), args
 
 
+def family_backward_program():
+    modules = nn.ModuleDict(family_layers() | family_cells()).requires_grad_(False)
+
+    def step(x, *indices):
+        x = x.detach().requires_grad_()
+        results = pytree.tree_leaves(family(x, *indices, **modules))
+        return torch.autograd.grad(sum(y.sin().sum() for y in results), x)
+
+    args = family_args()
+    return Program(make_fx(step, _error_on_data_dependent_ops=False)(*args).forward), args
+
+
 def save_program(module, args, path, dynamic=False):
     shapes = pytree.tree_map(lambda t: [Dim.AUTO] * t.dim(), args) if dynamic else None
     if dynamic:  # The shapes of a Ragged are given as a list.
@@ -163,9 +210,11 @@ def modules():
     extras = fastrnn.LSTM(3, 2, 2, batch_first=True, dropout=0.5, **options).eval()
     nn.init.normal_(extras.weight_peephole_l0)
     stock = nn.Sequential(nn.Embedding(5, 3), nn.LSTM(3, 4, bidirectional=True, proj_size=2))
+    others = family_layers() | family_cells()
     return {
         "module": (extras, (torch.randn(2, 4, 3),)),
         "converted": (fastrnn.convert(stock), (torch.randint(5, (4, 2)),)),
+        **{f"module_{name}": (module, (torch.randn(3, 2),)) for name, module in others.items()},
     }
 
 
@@ -183,24 +232,30 @@ def data():
     }
 
 
-def main(folder):
-    folder.mkdir()
+def main(folder, names):
+    def wanted(items):
+        return [item for item in items if not names or item[0] in names]
+
+    folder.mkdir(exist_ok=bool(names))
     torch.manual_seed(0)
-    values = {}
-    for name, (module, args) in modules().items():
+    values = torch.load(folder / "values.pt") if (folder / "values.pt").exists() else {}
+    for name, (module, args) in wanted(modules().items()):
         torch.save(module, folder / f"{name}.pt")
         values[name] = args, outcome(module, args)
-    for name, (module, args) in programs().items():
+    for name, (module, args) in wanted(programs().items()):
         save_program(module, args, folder / f"{name}.pt2", dynamic=name == "lstm")
         values[name] = outcome(module, args)
-    module, args = backward_program()
-    save_program(module, args, folder / "backward.pt2")
-    values["backward"] = list(module(*args))
-    containers, logits = data(), torch.randn(2, 2, 5)
-    torch.save(containers, folder / "data.pt")
-    values["data"] = logits, data_outcome(containers, logits)
+    backwards = {"backward": backward_program, "family_backward": family_backward_program}
+    for name, build in wanted(backwards.items()):
+        module, args = build()
+        save_program(module, args, folder / f"{name}.pt2")
+        values[name] = list(module(*args))
+    if not names or "data" in names:
+        containers, logits = data(), torch.randn(2, 2, 5)
+        torch.save(containers, folder / "data.pt")
+        values["data"] = logits, data_outcome(containers, logits)
     torch.save(values, folder / "values.pt")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])
