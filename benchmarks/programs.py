@@ -1,11 +1,12 @@
-"""Converts three public programs, compares their results and gradients, and times them whole.
+"""Converts public programs, compares their results and gradients, and times them whole.
 
-    pip install flair openunmix sb3-contrib
-    python -m benchmarks.programs
+    pip install flair openunmix sb3-contrib darts pytorch-lightning torchrl torchaudio
+    python -m benchmarks.programs [NAME ...]
 
 The weights are random, so nothing else is downloaded.
 """
 
+import argparse
 import random
 from collections.abc import Callable
 from functools import partial
@@ -82,6 +83,79 @@ def recurrent_ppo() -> Program:
     return agent.policy, loss, {"rollout and update": partial(agent.learn, 128)}
 
 
+def darts_gru() -> Program:
+    """A forecaster of two layers of 64 units, which reads 96 steps and predicts 24."""
+    values = (torch.arange(1500) / 9).sin() + torch.randn(1500) / 5
+    series = import_module("darts").TimeSeries.from_values(values.numpy())
+    quiet = ("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing")
+    trainer = {"accelerator": "cpu", **dict.fromkeys(quiet, False)}
+    forecaster = import_module("darts.models").BlockRNNModel(
+        96,
+        24,
+        model="GRU",
+        hidden_dim=64,
+        n_rnn_layers=2,
+        random_state=0,
+        pl_trainer_kwargs=trainer,
+    )
+    forecaster.fit(series[:130], epochs=1)  # It builds its network here.
+    windows = values.unfold(0, 96, 40)[:32, :, None]
+
+    def loss() -> Tensor:
+        return forecaster.model((windows, None, None)).square().sum()
+
+    jobs = {
+        "an epoch": partial(forecaster.fit, series, epochs=1),
+        "a backtest": partial(forecaster.historical_forecasts, series, retrain=False),
+    }
+    return forecaster.model, loss, jobs
+
+
+def torchrl_gru() -> Program:
+    """A recurrent policy of 256 units, over 64 rollouts of 64 steps in which episodes end."""
+    modules, tensordict = import_module("torchrl.modules"), import_module("tensordict")
+    model = import_module("tensordict.nn").TensorDictSequential(
+        modules.GRUModule(48, 256, in_key="observation", out_key="features"),
+        tensordict.nn.TensorDictModule(modules.MLP(256, 12, num_cells=[128]), "features", "action"),
+    )
+    starts = torch.rand(64, 64, 1) < 0.02
+    starts[:, 0] = True
+    fields = {"observation": torch.randn(64, 64, 48), "is_init": starts}
+    rollouts = tensordict.TensorDict(fields, [64, 64])
+
+    def loss() -> Tensor:
+        with modules.set_recurrent_mode(True):
+            return model(rollouts.clone())["action"].square().sum()
+
+    @torch.no_grad()
+    def act() -> None:
+        state = torch.zeros(64, 1, 256)
+        for step in rollouts.unbind(1):
+            state = model(step.set("recurrent_state", state))["next", "recurrent_state"]
+
+    return model, loss, {"training step": partial(_step, loss, model), "64 steps of acting": act}
+
+
+def tacotron2() -> Program:
+    """Its decoder loops over two LSTM cells of 1,024 units."""
+    settings = {"decoder_max_step": 100, "decoder_early_stopping": False}
+    model = import_module("torchaudio.models").Tacotron2(**settings)
+    tokens, frames = torch.randint(148, (8, 40)), torch.randn(8, 80, 60)
+    lengths = torch.arange(40, 32, -1)
+
+    def loss() -> Tensor:
+        return (model(tokens, lengths, frames, lengths + 20)[1] - frames).square().sum()
+
+    @torch.no_grad()
+    def speak() -> None:
+        model.eval().infer(tokens[:1])
+
+    return model, loss, {"training step": partial(_step, loss, model), "100 frames": speak}
+
+
+PROGRAMS = (flair_tagger, open_unmix, recurrent_ppo, darts_gru, torchrl_gru, tacotron2)
+
+
 def build(program: Callable[[], Program], swap: Callable[[Any], Any]) -> tuple[list, dict]:
     """The program's loss and gradients, and its jobs, with its model passed through `swap`."""
     random.seed(0)
@@ -94,7 +168,10 @@ def build(program: Callable[[], Program], swap: Callable[[Any], Any]) -> tuple[l
 
 
 def main() -> None:
-    for program in (flair_tagger, open_unmix, recurrent_ppo):
+    by_name = {program.__name__: program for program in PROGRAMS}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", choices=by_name, help="the default is all")
+    for program in [by_name[name] for name in parser.parse_args().names] or PROGRAMS:
         expected, stock = build(program, lambda model: model)
         actual, ours = build(program, fastrnn.convert)
         error = max(map(relative_error, actual, expected))

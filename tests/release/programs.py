@@ -17,28 +17,41 @@ from torch import nn
 from torch.testing import assert_close
 
 import fastrnn
-from fastrnn import _backend
+from fastrnn._comparison import tensors_in
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 TRAINER = {"accelerator": "cpu", "enable_checkpointing": False, **QUIET}
+RECURRENT = (nn.RNNBase, nn.RNNCellBase)
+OURS = (fastrnn.LSTM, fastrnn.GRU, fastrnn.LSTMCell, fastrnn.GRUCell)
+
+
+def has_our_op(tensor):
+    """Whether one of our layer ops is in this tensor's autograd graph."""
+    waiting, seen = [tensor.grad_fn], {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            if "_layer" in node.name():
+                return True
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return False
 
 
 @pytest.fixture
-def kernel_calls(monkeypatch):
-    """The names of the native LSTM kernels that have run."""
-    calls, extension = [], _backend.cpu_extension()
-    for name in ("rnn_forward", "rnn_backward"):
+def on_our_ops():
+    """For each call of a recurrent module in training, whether our op served it."""
+    calls = []
 
-        def counted(params, name=name, kernel=getattr(extension, name)):  # noqa: B008
-            calls.append(name)
-            return kernel(params)
+    def record(module, args, results):
+        if isinstance(module, RECURRENT) and (out := tensors_in(results)[0]).requires_grad:
+            calls.append(has_our_op(out))
 
-        monkeypatch.setattr(extension, name, counted)
-    return calls
+    with nn.modules.module.register_module_forward_hook(record):
+        yield calls
 
 
 @pytest.fixture
-def compare(kernel_calls):
+def compare(on_our_ops):
     """Calls `train(swap)` without and with conversion. Returns the converted model.
 
     `train` returns its model and its losses.
@@ -51,10 +64,11 @@ def compare(kernel_calls):
     def run(train):
         lightning.seed_everything(0, verbose=False)
         stock, expected = train(lambda model: model)
-        assert not kernel_calls
+        assert set(on_our_ops) == {False}
+        on_our_ops.clear()
         lightning.seed_everything(0, verbose=False)
         model, losses = train(convert)
-        assert set(kernel_calls) == {"rnn_forward", "rnn_backward"}
+        assert set(on_our_ops) == {True}
         assert len(set(losses)) >= 3
         assert_close(torch.tensor(losses), torch.tensor(expected), rtol=2e-5, atol=0)
         stock.load_state_dict(model.state_dict())
@@ -80,8 +94,8 @@ def reloaded(model):
     torch.save(model, file)
     file.seek(0)
     twin = torch.load(file, weights_only=False)
-    layers = [module for module in twin.modules() if isinstance(module, nn.LSTM)]
-    assert layers and all(isinstance(layer, fastrnn.LSTM) for layer in layers)
+    layers = [module for module in twin.modules() if isinstance(module, RECURRENT)]
+    assert layers and all(isinstance(layer, OURS) for layer in layers)
     twin.eval()
     return twin
 
@@ -140,28 +154,71 @@ def test_transformers(compare, bert, tmp_path):
         assert_close(kind.from_pretrained(tmp_path / "tagger")(tokens), model(tokens))
 
 
-def test_torchrl_with_episodes_that_end(compare):
+@pytest.mark.parametrize("name", ["LSTMModule", "GRUModule"])
+def test_torchrl_with_episodes_that_end(compare, name):
     from tensordict import TensorDict
-    from torchrl.modules import LSTMModule, set_recurrent_mode
+    from torchrl import modules
 
     starts = torch.zeros(3, 9, 1, dtype=torch.bool)
     starts[:, 0] = starts[0, 4] = starts[2, 7] = True
     batch = TensorDict({"observation": torch.randn(3, 9, 4), "is_init": starts}, [3, 9])
 
     def features(model):
-        with set_recurrent_mode(True):
+        with modules.set_recurrent_mode(True):
             return model(batch.clone())["features"]
 
     def train(swap):
-        model = swap(LSTMModule(4, 8, 2, in_key="observation", out_key="features"))
+        model = swap(getattr(modules, name)(4, 8, 2, in_key="observation", out_key="features"))
         return descend(model, lambda: (features(model) - 0.5).square().mean())
 
     model = compare(train).eval()
     assert_close(features(reloaded(model)), features(model))
 
 
-@pytest.mark.parametrize("name", ["DeepAR", "TemporalFusionTransformer"])
-def test_pytorch_forecasting_with_its_own_subclass(compare, name, tmp_path):
+def test_torchrls_dreamer_loops_over_a_gru_cell(compare):
+    from torchrl.data import Unbounded
+    from torchrl.modules import RSSMPrior
+
+    actions, noise = torch.randn(6, 3, 2), torch.randn(3, 4)
+
+    def imagine(model):
+        state, belief = torch.zeros(3, 4), torch.zeros(3, 8)
+        for action in actions:
+            _, _, state, belief = model(state, belief, action, noise)
+        return state
+
+    def train(swap):
+        model = swap(RSSMPrior(Unbounded(2), 8, 8, 4, action_dim=2))
+        return descend(model, lambda: (imagine(model) - 0.5).square().mean())
+
+    model = compare(train)
+    assert_close(imagine(reloaded(model)), imagine(model))
+
+
+def test_torchaudios_tacotron_2_loops_over_two_lstm_cells(compare):
+    from torchaudio.models import Tacotron2
+
+    names = ("symbol_embedding", "encoder_embedding", "decoder_rnn", "attention_rnn", "prenet")
+    sizes = {f"{name}_dim": 16 for name in (*names, "postnet_embedding")}
+    tokens, frames = torch.randint(148, (3, 7)), torch.randn(3, 80, 9)
+
+    def predict(model):
+        torch.manual_seed(0)  # Its dropout is on in evaluation too.
+        return model(tokens, torch.tensor([7, 5, 2]), frames, torch.tensor([9, 9, 4]))[1]
+
+    def train(swap):
+        model = swap(Tacotron2(**sizes))
+        return descend(model, lambda: (predict(model) - frames).square().mean())
+
+    model = compare(train).eval()
+    assert_close(predict(reloaded(model)), predict(model))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("DeepAR", {}), ("DeepAR", {"cell_type": "GRU"}), ("TemporalFusionTransformer", {})],
+)
+def test_pytorch_forecasting_with_its_own_subclass(compare, name, options, tmp_path):
     import pytorch_forecasting
 
     time, series = np.tile(np.arange(30), 3), np.repeat(np.arange(3), 30)
@@ -173,15 +230,17 @@ def test_pytorch_forecasting_with_its_own_subclass(compare, name, tmp_path):
     kind, path = getattr(pytorch_forecasting, name), tmp_path / "model.ckpt"
 
     def train(swap):
-        model, losses = swap(kind.from_dataset(data, hidden_size=8, dropout=0.0)), Losses()
+        model = swap(kind.from_dataset(data, hidden_size=8, dropout=0.0, **options))
+        losses = Losses()
         trainer = lightning.Trainer(max_steps=4, callbacks=[losses], **TRAINER)
         trainer.fit(model, data.to_dataloader(batch_size=16))
         trainer.save_checkpoint(path)
         return model, losses.values
 
     model = compare(train).eval()
-    layers = [module for module in model.modules() if isinstance(module, fastrnn.LSTM)]
-    assert all(isinstance(layer, pytorch_forecasting.models.nn.LSTM) for layer in layers)
+    layers = [module for module in model.modules() if isinstance(module, OURS)]
+    theirs = getattr(pytorch_forecasting.models.nn, options.get("cell_type", "LSTM"))
+    assert all(isinstance(layer, theirs) for layer in layers)
     x, _ = next(iter(data.to_dataloader(train=False, batch_size=16)))
 
     def predict(model):
@@ -276,7 +335,8 @@ def test_fastai_drops_weights(compare):
     assert_close(outputs(reloaded(model)), outputs(model))
 
 
-def test_darts(compare, tmp_path):
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+def test_darts(compare, name, tmp_path):
     import pytorch_lightning
     from darts import TimeSeries
     from darts.models import RNNModel
@@ -294,7 +354,7 @@ def test_darts(compare, tmp_path):
         losses = []
         sizes = {"input_chunk_length": 5, "training_length": 8, "hidden_dim": 8, "batch_size": 8}
         settings = {"callbacks": [Converting()], **TRAINER}
-        forecaster = RNNModel(model="LSTM", **sizes, random_state=0, pl_trainer_kwargs=settings)
+        forecaster = RNNModel(model=name, **sizes, random_state=0, pl_trainer_kwargs=settings)
         forecasters.append(forecaster.fit(series, epochs=1))
         return forecaster.model, losses
 
