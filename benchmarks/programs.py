@@ -100,9 +100,10 @@ def darts_gru() -> Program:
     )
     forecaster.fit(series[:130], epochs=1)  # It builds its network here.
     windows = values.unfold(0, 96, 40)[:32, :, None]
+    batch = import_module("darts.utils.data.torch_datasets.utils").PLModuleInput(windows)
 
     def loss() -> Tensor:
-        return forecaster.model((windows, None, None)).square().sum()
+        return forecaster.model(batch).prediction.square().sum()
 
     jobs = {
         "an epoch": partial(forecaster.fit, series, epochs=1),

@@ -30,7 +30,8 @@ def run_step(cell: Cell, x: Tensor, weights: list[Tensor], hx: Any) -> Any:
         return _unbatched(cell, x, weights, states)
     if autocasts(x):
         return _in_the_weights_dtype(cell, x, weights, states)
-    if weights[0].numel() == 0:  # The op would take `x` for the gates' input terms.
+    foreign_graph = _backend.exporting_to_onnx() if is_compiling() else _is_tracing()
+    if not foreign_graph and weights[0].numel() == 0:  # The op would take `x` as preprojected.
         return run_step(cell, *_with_a_zero_input(x, weights), hx)
     h0, c0 = (*states, None, None)[:2]
     batch = x.shape[0]
@@ -40,7 +41,6 @@ def run_step(cell: Cell, x: Tensor, weights: list[Tensor], hx: Any) -> Any:
         x, h0, c0, None, weights, None, None, None, None, None, batch, 1, False, 1, False, False,
         tokens,
     )  # fmt: skip
-    foreign_graph = _backend.exporting_to_onnx() if is_compiling() else _is_tracing()
     to_torch = foreign_graph or _backend.prefers_torch(x, not cell.has_gpu_kernel)
     if to_torch and not wants_reference():
         return _on_torch(cell, Layer(*step), states)
