@@ -105,7 +105,7 @@ def darts_gru() -> Program:
     def loss() -> Tensor:
         return forecaster.model(batch).prediction.square().sum()
 
-    jobs = {
+    jobs: dict[str, Job] = {
         "an epoch": partial(forecaster.fit, series, epochs=1),
         "a backtest": partial(forecaster.historical_forecasts, series, retrain=False),
     }

@@ -149,11 +149,11 @@ def _gpu_variant_samples(name: str, kind: type, device: torch.device) -> Iterato
         yield sample._replace(name=f"{sample.name}, TF32", tf32=True)
 
 
-def _relu_far_from_zero(*sizes: int, **options: Any) -> torch.nn.RNN:
+def _relu_far_from_zero(inputs: int, hidden: int, **options: Any) -> torch.nn.RNN:
     """Each unit stays on or off. One that rounding moved across zero would get another gradient."""
-    module = fastrnn.RNN(*sizes, nonlinearity="relu", **options).requires_grad_(False)
+    module = fastrnn.RNN(inputs, hidden, nonlinearity="relu", **options).requires_grad_(False)
     for _, w_hh, b_ih, _ in module.all_weights:
-        w_hh /= 8
+        w_hh.div_(8)
         b_ih[::2], b_ih[1::2] = 4, -4
     return module
 
