@@ -48,7 +48,7 @@ def each_one_damaged(args, damage):
 def test_each_argument(each_route, name, mode, damage):
     case, device = CORE[name], each_route.device
     args = placed(case.args(), torch.float64 if mode == "float64" else torch.float32, device)
-    if name == "lstm-packed":  # The case itself would copy these to the host.
+    if name.endswith("-packed"):  # The case itself would copy these to the host.
         args[3]["packing"][0] = args[3]["packing"][0].cpu()
     contexts = {"inference": torch.no_grad(), "autocast": torch.autocast(device.type)}
     with contexts.get(mode, nullcontext()):
