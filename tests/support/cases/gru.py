@@ -6,8 +6,8 @@ gru_case = partial(layer_case, "gru")
 
 CASES = [
     gru_case("lengths", 3, 4, [2, 0, 3], resets=True, core=True),
-    gru_case("packed", 2, 3, [2, 3, 1], "packed", state=False, core=True),
-    gru_case("ragged", 3, 2, [1, 3, 0, 2], "ragged", layers=2),
+    gru_case("packed", 2, 3, [2, 3, 1], "packed", core=True),
+    gru_case("ragged", 3, 2, [1, 3, 0, 2], "ragged", layers=2, state=False),
     gru_case("dense", 5, 8, [4] * 3, "dense", directions=1, state=False),
     gru_case("no-bias", 16, 16, MIXED, bias=False, directions=1, batch_first=True),
     gru_case("single-step", 33, 40, [1], "dense", directions=1, layers=2),
