@@ -1,6 +1,7 @@
-"""The native build: one CPU extension per instruction set, and a CUDA one when nvcc is found.
+"""The native build: the ops, a library of CPU kernels per instruction set, and one for CUDA.
 
-No source includes a torch header, so the build needs no torch and outlives torch upgrades.
+No source includes a torch header, and only the ops use Python, through its limited API. So the
+build needs no torch, and outlives upgrades of both.
 """
 
 import os
@@ -15,12 +16,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import ninja
-import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
-BINDINGS = "csrc/common/bindings.cpp"
+EXPORTS = "csrc/common/library.cpp"
+# Free-threaded Python has no such API.
+LIMITED_API = not sysconfig.get_config_var("Py_GIL_DISABLED")
 COMMON_FLAGS = ["-std=c++20", "-O3", f"-I{ROOT / 'csrc'}"]
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall"]
 CPU_FLAGS = ["-fopenmp", "-ffp-contract=fast", "-fno-math-errno"]
@@ -78,8 +80,12 @@ def default_architectures(nvcc: str) -> list[tuple[int, bool]]:
     return [(card, card == 90) for card in sorted({80, 90} | (cards & known)) if card >= 80]
 
 
-def sources(pattern: str) -> list[str]:
-    return [BINDINGS, *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(pattern))]
+def extension(name: str, pattern: str, flags: list[str]) -> Extension:
+    sources = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(pattern))
+    sources += [] if name == "_native" else [EXPORTS]
+    return Extension(
+        f"fastrnn.{name}", sources, extra_compile_args=flags, py_limited_api=LIMITED_API
+    )
 
 
 def cuda_extension(nvcc: str | None) -> tuple[list[Extension], str]:
@@ -99,17 +105,22 @@ def cuda_extension(nvcc: str | None) -> tuple[list[Extension], str]:
         for card, ptx in architectures
         for kind in (["sm", "compute"] if ptx else ["sm"])
     ]
-    extension = Extension("fastrnn._cuda", sources("csrc/cuda/*/*.cu"), extra_compile_args=flags)
     cards = ", ".join(f"sm_{card}{'+PTX' * ptx}" for card, ptx in architectures)
-    return [extension], f"building the CPU kernels, and the CUDA kernels for {cards}"
+    return [
+        extension("_cuda", "csrc/cuda/*/*.cu", flags)
+    ], f"building the CPU kernels, and the CUDA kernels for {cards}"
 
 
 NVCC = find_nvcc()
 CUDA_EXTENSIONS, DECISION = cuda_extension(NVCC)
 CPU_EXTENSIONS = [
-    Extension(f"fastrnn._cpu_{name}", sources("csrc/cpu/*/*.cpp"), extra_compile_args=flags)
-    for name, flags in INSTRUCTION_SETS.items()
+    extension(f"_cpu_{name}", "csrc/cpu/*/*.cpp", flags) for name, flags in INSTRUCTION_SETS.items()
 ]
+PYTHON_FLAGS = [
+    f"-I{sysconfig.get_path('include')}",
+    *["-DPy_LIMITED_API=0x030c0000"] * LIMITED_API,
+]
+OPS = extension("_native", "csrc/torch/**/*.cpp", ["-O2", *PYTHON_FLAGS])
 
 
 class NinjaBuild(build_ext):
@@ -130,25 +141,24 @@ class NinjaBuild(build_ext):
         for extension in self.extensions:
             target = Path(self.get_ext_fullpath(extension.name))
             target.parent.mkdir(parents=True, exist_ok=True)
+            # Python would prefer a library that an earlier release built for this Python alone.
+            stem = target.name.partition(".")[0]
+            for earlier in target.parent.glob(f"{stem}.*.so"):
+                earlier.unlink()
             shutil.copy(folder / f"{extension.name}.so", target)
 
     def describe(self, writer: ninja.Writer, extension: Extension) -> None:
         """Write the ninja statements of one extension."""
         cxx = shlex.split(os.environ.get("CXX", "c++"))
         host = [*cxx, *COMMON_FLAGS, *HOST_FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
-        binder = [
-            *host,
-            "-O2",
-            "-DNDEBUG",  # Otherwise pybind11 checks the GIL at every reference count.
-            f"-DFASTRNN_MODULE={extension.name.removeprefix('fastrnn.')}",
-            f"-I{pybind11.get_include()}",
-            f"-I{sysconfig.get_path('include')}",
-        ]
+        link_flags = shlex.split(os.environ.get("LDFLAGS", ""))
         if extension in CUDA_EXTENSIONS:
             linker = [str(NVCC), "--cudart=static", *extension.extra_compile_args]
             compiler = [*linker, *COMMON_FLAGS, f"-Xcompiler={','.join(HOST_FLAGS)}"]
+        elif extension is OPS:
+            linker, compiler = [*cxx, *link_flags], [*host, *extension.extra_compile_args]
         else:
-            linker = [*cxx, "-fopenmp", *shlex.split(os.environ.get("LDFLAGS", ""))]
+            linker = [*cxx, "-fopenmp", *link_flags]
             compiler = [*host, *CPU_FLAGS, *extension.extra_compile_args]
 
         def build(rule: str, target: str, inputs: list[str], command: list[str]) -> str:
@@ -160,7 +170,7 @@ class NinjaBuild(build_ext):
                 "compile",
                 f"{extension.name}/{source}.o",
                 [str(ROOT / source)],
-                binder if source == BINDINGS else compiler,
+                host if source == EXPORTS else compiler,
             )
             for source in extension.sources
         ]
@@ -168,7 +178,8 @@ class NinjaBuild(build_ext):
 
 
 setup(
-    ext_modules=CPU_EXTENSIONS + CUDA_EXTENSIONS,
+    ext_modules=[*CUDA_EXTENSIONS, *CPU_EXTENSIONS, OPS],
+    options={"bdist_wheel": {"py_limited_api": "cp312"}} if LIMITED_API else {},
     cmdclass={"build_ext": NinjaBuild},
     # An offline build uses whichever setuptools is there. One before 77 would refuse a licence
     # expression in pyproject.toml. Here it reads the first argument, and later ones the second.

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from benchmarks.cases import reader
 from benchmarks.measure import Job
 from benchmarks.runner import fresh_leaves
-from fastrnn import Beams, Ragged, _backend, _op, beam_step
+from fastrnn import Beams, Ragged, _op, beam_step
 from fastrnn._comparison import tensors_in
 from fastrnn._selftest import samples
 from fastrnn.models import NMT, Vocab, VocabEntry
@@ -69,7 +69,7 @@ def gpu_path(intercept: Interceptor) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(emulator.emulate())
-        stack.enter_context(patch.object(_backend, "on_gpu", _is_on_device))
+        stack.enter_context(import_module("tests.support.libraries").host_as_gpu(_is_on_device))
         stack.enter_context(patch.object(torch, "from_numpy", lambda a: _on_host(from_numpy(a))))
         stack.enter_context(patch.object(indices, "move", lambda tensor, device: _upload(tensor)))
         stack.enter_context(patch.object(_op, "_watched", lambda tensors: False))

@@ -2,19 +2,26 @@
 
 import ctypes
 import os
+import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from fastrnn._torch_internals import constant_when_compiled, restore_in_checkpoints
+from fastrnn._torch_internals import (
+    constant_when_compiled,
+    facts_for_native_code,
+    no_autocast,
+    restore_in_checkpoints,
+)
 
 # What the kernels compute in, with the codes of `DType` in csrc/common/dtype.h.
 KERNEL_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -50,20 +57,78 @@ def instruction_sets() -> list[str]:
     return ["baseline", *extra.get(torch.backends.cpu.get_cpu_capability(), [])]
 
 
+class _TritonLaunchers:
+    """Has `kernels.<op>.<name>` as the method `<op>_<name>`."""
+
+    def __getattr__(self, kernel: str) -> Callable[[dict[str, Any]], None]:
+        op, _, name = kernel.rpartition("_")
+        launcher = getattr(import_module(f"fastrnn.kernels.{op}"), name)
+
+        def launch(params: dict[str, Any]) -> None:
+            with no_autocast():
+                launcher(**params)
+
+        setattr(self, kernel, launch)
+        return launch
+
+
 @cache
-def cpu_extension() -> ModuleType:
-    extension = import_module(f"fastrnn._cpu_{instruction_sets()[-1]}")
+def native() -> ModuleType:
+    """The ops' native side, csrc/torch/. Raises ImportError if it is missing or does not fit."""
+    module = import_module("fastrnn._native")
+    facts = facts_for_native_code()
+    facts["probes"].append((partial(getattr, choice, "reference"), False))
+    library = Path(torch.__file__).with_name("lib") / "libtorch_python.so"
+    try:
+        module.connect(str(library), facts, sys.modules[__name__])
+    except RuntimeError as error:
+        raise ImportError(str(error)) from None
+    module.use("triton", _TritonLaunchers())
+    return module
+
+
+class Kernels:
+    """A shared library of kernels. Each is a method, which takes a dictionary of arguments."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        try:
+            self.table = native().load(path)
+        except RuntimeError as error:
+            raise ImportError(str(error)) from None
+
+    @classmethod
+    def named(cls, name: str) -> "Kernels":
+        if (spec := find_spec(f"fastrnn.{name}")) is None:
+            raise ImportError(f"fastrnn.{name} was not built")
+        return cls(str(spec.origin))
+
+    def __getattr__(self, kernel: str) -> Callable[[dict[str, Any]], int]:
+        return partial(native().launch, self.table, kernel)
+
+
+@cache
+def cpu_extension() -> Kernels:
+    extension = Kernels.named(f"_cpu_{instruction_sets()[-1]}")
     _end_threads_before_forks(extension)
+    native().use("cpu", extension.table)
     return extension
 
 
-def _end_threads_before_forks(extension: ModuleType) -> None:
+@cache
+def cuda_extension() -> Kernels:
+    extension = Kernels.named("_cuda")
+    native().use("cuda", extension.table)
+    return extension
+
+
+def _end_threads_before_forks(extension: Kernels) -> None:
     """A forked child would wait forever for its parent's OpenMP threads, which it does not have.
 
     Once they are ended, each process starts its own at its next parallel region.
     """
     # Looked up through the extension, so that it is the OpenMP library that the kernels use.
-    if pause := getattr(ctypes.CDLL(extension.__file__), "omp_pause_resource_all", None):
+    if pause := getattr(ctypes.CDLL(extension.path), "omp_pause_resource_all", None):
         omp_pause_soft = 1
         os.register_at_fork(before=partial(pause, omp_pause_soft))
 
@@ -74,11 +139,11 @@ def has_cuda_build() -> bool:
 
 def obstacle(device: torch.device, needs_cuda_build: bool) -> str | None:
     """Why kernels cannot run on this CPU or CUDA device, with the cure; None if they can."""
+    try:
+        cpu_extension() if device.type == "cpu" else native()
+    except ImportError as error:
+        return f"the native code did not load ({error}); reinstall with `pip install .`"
     if device.type == "cpu":
-        try:
-            cpu_extension()
-        except ImportError as error:
-            return f"the CPU extension did not load ({error}); reinstall with `pip install .`"
         return None
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         name = torch.cuda.get_device_name(device)
@@ -156,27 +221,27 @@ def on_gpu(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda
 
 
-_import_once = cache(import_module)
+# Native code calls the rest: see csrc/torch/backend.cpp. It numbers the CPU -1.
 
 
-class Kernel:
-    """One pass of an op: `<op>_<name>` in the CPU extension, `kernels.<op>.<name>` on a GPU."""
+def _device(index: int) -> torch.device:
+    return torch.device("cpu") if index < 0 else torch.device("cuda", index)
 
-    def __init__(self, op: str, name: str) -> None:
-        self._cpu_name = f"{op}_{name}"
-        self._gpu_module, self._gpu_name = f"fastrnn.kernels.{op}", name
 
-    def __call__(self, like: torch.Tensor, /, **params: Any) -> Any:
-        """Run on the device of `like`. A CPU kernel also gets its `dtype` and the `threads`."""
-        return self.run(like, params)
+def is_ready(device: int, needs_cuda_build: int) -> bool:
+    return _ready(_device(device), bool(needs_cuda_build))
 
-    def run(self, like: torch.Tensor, params: dict[str, Any]) -> Any:
-        """The same with a dictionary, which it adds to. That saves a microsecond on a long one."""
-        if not on_gpu(like):
-            kernel = getattr(cpu_extension(), self._cpu_name)
-            params["dtype"] = KERNEL_DTYPES.get(like.dtype)
-            params["threads"] = torch.get_num_threads()
-            return kernel(params)
-        kernel = getattr(_import_once(self._gpu_module), self._gpu_name)
-        with torch.cuda.device_of(like), torch._C._DisableAutocast():
-            return kernel(**params)
+
+def gpu_settings(decoder: int) -> tuple[int, ...]:
+    return _rnn_launcher().settings(decoder)
+
+
+_rnn_launcher = cache(partial(import_module, "fastrnn.kernels.rnn"))
+
+
+def cublas_handle() -> int:
+    return torch.cuda.current_blas_handle()
+
+
+def try_allocating(device: int, size: int) -> None:
+    torch.empty(size, dtype=torch.uint8, device=_device(device))

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fastrnn._backend import backend
+from fastrnn._torch_internals import pytree
 
 # The largest error allowed in a tensor, as a share of its largest reference entry.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}

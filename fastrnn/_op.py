@@ -2,35 +2,50 @@
 
 A call takes one of three routes:
 
+- Straight to the op's native side, which is the usual one: torch's dispatcher costs more than a
+  small kernel does.
 - The reference, when it is asked for, when there is no kernel for the device or dtype, and under
   forward-mode differentiation, a `torch.func` transform or ONNX export.
 - `torch.ops.fastrnn.<name>`, when anything watches the dispatcher: compile, export, the profiler,
-  a dispatch mode or a tensor subclass.
-- The kernels directly otherwise, since the dispatcher costs more than a small kernel does.
+  a dispatch mode or a tensor subclass. A call that the native side declined goes here too, and gets
+  its error. The compiler swaps this op for `fastrnn_native::<name>`, which has no Python in it.
 
-The last two share one `Gradient`. A backward pass is itself an `Op` without a `Gradient`: when it
-must be differentiated, it runs its reference, which gives second derivatives.
+The first and the last share one `Gradient`. A backward pass is itself an `Op` without a `Gradient`:
+when it must be differentiated, it runs its reference, which gives second derivatives.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _dispatch_isTensorSubclassLike, _has_torch_function, _is_tracing
-from torch.autograd import _profiler_enabled, forward_ad
-from torch.compiler import is_compiling
-from torch.nn import Parameter
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 
 from fastrnn import _backend
 from fastrnn._flops import count_flops
+from fastrnn._native_op import NativeOp
 from fastrnn._saved_indices import private_indices
 from fastrnn._storage import any_freed, check_storages, check_storages_in_backward
+from fastrnn._torch_internals import (
+    FunctionalTensorMode,
+    any_autocast_enabled,
+    in_dual_level,
+    is_legacy_batched,
+    is_tracing,
+    never_compiled,
+    saved_tensor_hooks,
+    transforms_active,
+)
 
 Outputs = tuple[Any, ...]
 
 _library = torch.library.Library("fastrnn", "DEF")
+_native_library = torch.library.Library("fastrnn_native", "DEF")
+_EXACT_DTYPES = {torch.bool} | {
+    getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
 
 
 @dataclass(frozen=True)
@@ -91,14 +106,15 @@ class Op:
 
     The first argument (or its first tensor) sets the device and dtype.
 
-    run: allocates the results and calls the kernels.
+    native: the name of its `FASTRNN_OP` in csrc/torch/ops/, if not the schema's.
     fake: allocates the results.
     reference: the op in plain PyTorch. It may return None for results that only `gradient` reads.
-    check_shapes: raises for bad shapes, dtypes and devices. It runs before all of the above.
-    check_values: raises for bad offsets, lengths and indices. It runs before the reference, and to
-        explain the IndexError of a kernel that refused them.
+    check_shapes: raises for bad shapes, dtypes and devices. It runs before the fake and the
+        reference, and to say why the native side declined a call.
+    check_values: the same for bad offsets, lengths and indices, except before the fake.
     fallback: what the registered op runs where it has no kernel. Without it, that raises.
     cpu_only: whether a GPU has no kernel for these arguments.
+    only_copies: whether the kernels take integers and bools too.
     capturable: False keeps the op out of the CUDA graphs that `torch.compile` makes.
     """
 
@@ -106,7 +122,6 @@ class Op:
         self,
         schema: str,
         *,
-        run: Callable[..., Outputs],
         fake: Callable[..., Outputs],
         reference: Callable[..., Outputs],
         check_shapes: Callable[..., None],
@@ -115,33 +130,52 @@ class Op:
         needs_cuda_build: bool = False,
         fallback: Callable[..., Outputs] | None = None,
         cpu_only: Callable[..., bool] | None = None,
+        only_copies: bool = False,
         capturable: bool = True,
+        native: str | None = None,
     ) -> None:
-        self.run, self.fake, self.reference = run, fake, reference
+        self.fake, self.reference = fake, reference
         self.check_shapes, self.check_values = check_shapes, check_values
         self.gradient, self.needs_cuda_build = gradient, needs_cuda_build
-        self.fallback, self.cpu_only = fallback, cpu_only
+        self.fallback, self.cpu_only, self.only_copies = fallback, cpu_only, only_copies
 
         tags = [torch.Tag.pt2_compliant_tag, *([] if capturable else [torch.Tag.cudagraph_unsafe])]
         self.name = name = _library.define(schema, tags=tags)
         self.overload = getattr(torch.ops.fastrnn, name).default
-        kinds = [str(argument.type) for argument in self.overload._schema.arguments]
-        self._defaults = tuple(a.default_value for a in self.overload._schema.arguments)
-        self._tensor_slots = [i for i, k in enumerate(kinds) if k in ("Tensor", "Optional[Tensor]")]
-        self._list_slots = [
-            i for i, k in enumerate(kinds) if k.startswith("List") and "Tensor" in k
-        ]
+        self.native = NativeOp(schema.replace(name, native or name, 1), self.explain)
+        self._call_eagerly = self.native.call_eagerly
+        kinds = [parameter.kind for parameter in self.native.parameters]
+        self._defaults = tuple(parameter.default for parameter in self.native.parameters)
+        self._tensor_slots = [i for i, kind in enumerate(kinds) if kind in ("T", "T?")]
+        self._list_slots = [i for i, kind in enumerate(kinds) if kind in ("T*", "T?*")]
         # `torch.jit.trace` cannot record these kinds.
-        self._traceable = not {"List[bool]", "List[Optional[Tensor]]"} & set(kinds)
+        self._traceable = not {"b*", "T?*"} & set(kinds)
+        # The compiler breaks its graph at a result of unknown size, and would trace into the op.
+        dispatched = never_compiled(partial(self._dispatched)) if only_copies else self._dispatched
         for key in ("CompositeExplicitAutograd",) if fallback else ("CPU", "CUDA"):
-            _library.impl(name, self._dispatched, key)
-        torch.library.register_fake(f"fastrnn::{name}", self._faked, lib=_library)
+            _library.impl(name, dispatched, key)
+        _native_library.define(schema, tags=tags)
+        _native_library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        self.native.register("fastrnn_native", name)
+        for library in (_library, _native_library):
+            torch.library.register_fake(f"{library.ns}::{name}", self._faked, lib=library)
+        torch.library.register_torch_dispatch(
+            self.overload, FunctionalTensorMode, self._lowered, lib=_library
+        )
         count_flops(self.overload)
         if gradient:
             gradient.register(f"fastrnn::{name}")
             self._apply = _eager_function(self, gradient)
 
     def __call__(self, *args: Any) -> Outputs:
+        if not is_dynamo_compiling():
+            results = self._call_eagerly(*args)
+            if results is True:
+                if self.gradient and self._has_kernels(args):
+                    leaves = args[: self.gradient.inputs]
+                    return self._apply(args, *(_splice(leaves) if self._list_slots else leaves))
+            elif results is not None:
+                return results
         if wants_reference():
             return self._refer(args)
         if not self._has_kernels(args):
@@ -149,26 +183,25 @@ class Op:
         if is_compiling():
             return self._dispatch(args)
         tensors = self._readable_tensors(args)
-        tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
-        if tracked and self.gradient is None:
+        tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        # Batched tensors come from `is_grads_batched`, as in a vectorised Jacobian.
+        if (tracked and self.gradient is None) or any(map(is_legacy_batched, tensors)):
             return self._refer(args)
-        if _watched(tensors):
-            # These come from `is_grads_batched`, as in a vectorised Jacobian.
-            batched = any(map(torch._C._functorch.is_legacy_batchedtensor, tensors))
-            return self._refer(args) if batched else self._dispatch(args)
-        if tracked and self.gradient:
-            leaves = args[: self.gradient.inputs]
-            return self._apply(args, *(_splice(leaves) if self._list_slots else leaves))
-        return self.launch(args)
+        if not is_tracing():  # The dispatcher would word a wrong type in its own way.
+            self.check_shapes(*args)
+        return self._dispatch(args)
 
-    def launch(self, args: Sequence[Any]) -> Outputs:
+    def explain(self, *args: Any) -> NoReturn:
+        """Raises the reason why the native side declined a call."""
+        self._readable_tensors(args)
+        if not self._has_kernels(args):
+            raise NotImplementedError(
+                f"fastrnn::{self.name} has no kernel for this dtype and device; the functions in "
+                "`fastrnn` accept them"
+            )
         self.check_shapes(*args)
-        try:
-            return self.run(*args)
-        except IndexError as error:
-            refusal = error
         self.check_values(*args)
-        raise refusal
+        raise IndexError(f"fastrnn::{self.name}: a size, offset, length or index is out of range")
 
     def _readable_tensors(self, args: Sequence[Any]) -> list[Tensor]:
         """The tensors among `args`. Raises if the storage of one was freed."""
@@ -186,7 +219,7 @@ class Op:
 
     def _by_name(self, args: Sequence[Any]) -> dict[str, Any]:
         named: dict[str, Any] = {}
-        for argument, value in zip(self.overload._schema.arguments, args, strict=True):
+        for argument, value in zip(self.native.parameters, args, strict=True):
             if isinstance(value, list):
                 named |= {f"{argument.name}[{i}]": item for i, item in enumerate(value)}
             else:
@@ -197,24 +230,27 @@ class Op:
         like = args[0][0] if 0 in self._list_slots else args[0]
         if self.cpu_only is not None and _backend.on_gpu(like) and self.cpu_only(*args):
             return False
-        return _backend.has_kernels(like.device, like.dtype, self.needs_cuda_build)
+        dtype = like.dtype
+        if self.only_copies and dtype in _EXACT_DTYPES:
+            dtype = torch.float32
+        return _backend.has_kernels(like.device, dtype, self.needs_cuda_build)
 
     def _falls_back(self) -> bool:
         """In a graph, which would unroll the reference, and in that graph's backward pass."""
         last_pass = self.gradient is None and not torch.is_grad_enabled()
-        return self.fallback is not None and (is_compiling() or _is_tracing() or last_pass)
+        return self.fallback is not None and (is_compiling() or is_tracing() or last_pass)
 
     def _refer(self, args: Sequence[Any]) -> Outputs:
         eager = not is_compiling()
         if eager:
             self._readable_tensors(args)
         self.check_shapes(*args)
-        if eager and _is_tracing():  # A trace must depend on neither values nor the grad mode.
+        if eager and is_tracing():  # A trace must depend on neither values nor the grad mode.
             return self.reference(*args)
         if eager:
             self.check_values(*args)
         tracked = torch.is_grad_enabled() and (
-            torch._C._are_functorch_transforms_active()  # vmap hides `requires_grad`.
+            transforms_active()  # vmap hides `requires_grad`.
             or any(isinstance(item, Tensor) and item.requires_grad for item in _splice(args))
         )
         if not tracked:
@@ -229,24 +265,27 @@ class Op:
         return _backend.exporting_to_onnx() or not (is_compiling() or self._traceable)
 
     def _dispatch(self, args: Sequence[Any]) -> Outputs:
-        if (is_compiling() or _is_tracing()) and self._has_no_form_in_graph():
+        if (is_compiling() or is_tracing()) and self._has_no_form_in_graph():
             return self._refer(args)
         results = self.overload(*args)
         return results if isinstance(results, tuple) else (results,)
 
     def _dispatched(self, *args: Any) -> Any:
         args += self._defaults[len(args) :]  # The dispatcher leaves out trailing defaults.
+        if (results := self.native.call(*args)) is not None:
+            return _unwrap(results)
+        if self.fallback is None or self._has_kernels(args):
+            self.explain(*args)
         self._readable_tensors(args)
-        if self._has_kernels(args):
-            return _unwrap(self.launch(args))
-        if self.fallback is None:
-            raise NotImplementedError(
-                f"fastrnn::{self.name} has no kernel for this dtype and device; the functions in "
-                "`fastrnn` accept them"
-            )
         self.check_shapes(*args)
         self.check_values(*args)
         return _unwrap(self.fallback(*args))
+
+    def _lowered(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """An exported program keeps the public op, and so its gradient."""
+        if not is_exporting() and self._has_kernels(args):
+            op = getattr(torch.ops.fastrnn_native, self.name).default
+        return mode.__torch_dispatch__(op, types, args, kwargs)
 
     def _faked(self, *args: Any) -> Any:
         args += self._defaults[len(args) :]
@@ -256,23 +295,7 @@ class Op:
 
 def wants_reference() -> bool:
     """Whether the user asked for the reference, or a transform that only it supports is active."""
-    return (
-        _backend.choice.reference
-        or forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-    )
-
-
-def may_overwrite_saved(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether this backward pass is the last to read its saved results, and may skip its `Op`."""
-    return not (
-        torch.is_grad_enabled()
-        or wants_reference()
-        or is_compiling()
-        or torch._C._autograd._get_current_graph_task_keep_graph()
-        or _watched([tensor for tensor in tensors if tensor is not None])
-        or any_freed(tensors)  # The op names it.
-    )
+    return _backend.choice.reference or in_dual_level() or transforms_active()
 
 
 def reference_gradients(
@@ -289,7 +312,7 @@ def reference_gradients(
         return [output for output, grad in zip(outputs, grads, strict=False) if grad is not None]
 
     upstream = [grad for grad in grads if grad is not None]
-    if is_compiling() or torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+    if is_compiling() or saved_tensor_hooks() is None:
         (found,) = torch.func.vjp(used_outputs, present)[1](upstream)
     else:
         found = _autograd_vjp(used_outputs, present, upstream)
@@ -320,7 +343,7 @@ def _autograd_vjp(
 def autocasts(tensor: Tensor) -> bool:
     """Whether autocast is on for this tensor's device."""
     return (
-        torch._C._is_any_autocast_enabled()
+        any_autocast_enabled()
         and not tensor.is_meta
         and torch.is_autocast_enabled(tensor.device.type)
     )
@@ -337,9 +360,11 @@ def autocast(*tensors: Any) -> tuple[Any, ...]:
 
 
 def _eager_function(op: Op, gradient: Gradient) -> Any:
+    call = op.native.call
+
     # With a separate setup_context, `apply` would inspect the signature on every call.
     def forward(ctx: Any, args: Sequence[Any], *leaves: Tensor | None) -> Outputs:
-        results = op.launch(args)
+        results = call(*args) or op.explain(*args)
         gradient.keep(ctx, args, results)
         return results
 
@@ -364,17 +389,3 @@ def _splice(items: Iterable[Any]) -> list[Any]:
 
 def _unwrap(results: Outputs) -> Any:
     return results[0] if len(results) == 1 else results
-
-
-def _watched(tensors: list[Tensor]) -> bool:
-    """Whether skipping the dispatcher would be noticed, or would misread a tensor's memory."""
-    if _has_torch_function(tensors) or _profiler_enabled() or _is_tracing():
-        return True
-    for tensor in tensors:
-        # A parameter wraps nothing, and the first tensor tells of any dispatch mode.
-        plain = type(tensor) is Parameter and tensor is not tensors[0]
-        if not plain and (_dispatch_isTensorSubclassLike(tensor) or tensor._is_zerotensor()):
-            return True
-        if tensor.is_neg():
-            return True
-    return False

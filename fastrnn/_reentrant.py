@@ -10,7 +10,8 @@ from types import FrameType
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.utils import _pytree as pytree
+
+from fastrnn._torch_internals import forward_gradients_enabled, pytree
 
 ADVICE = (
     "this Ragged was made inside checkpoint(use_reentrant=True), which passes no gradient through "
@@ -20,11 +21,7 @@ ADVICE = (
 
 def in_checkpoint_that_needs_gradients() -> bool:
     # Only an autograd.Function's forward and inference mode turn forward-mode gradients off.
-    if (
-        is_dynamo_compiling()
-        or torch._C._is_fwd_grad_enabled()
-        or torch.is_inference_mode_enabled()
-    ):
+    if is_dynamo_compiling() or forward_gradients_enabled() or torch.is_inference_mode_enabled():
         return False
     frame: FrameType | None = sys._getframe()
     while frame is not None:

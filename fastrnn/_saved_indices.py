@@ -6,16 +6,23 @@ is marked, and is not copied again.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_compiling
 
 from fastrnn import _backend
-from fastrnn._torch_internals import constant_when_compiled
+from fastrnn._native_op import NativeOp
+from fastrnn._storage import check_storage
+from fastrnn._torch_internals import (
+    FunctionalTensor,
+    add_to_each,
+    base_of,
+    constant_when_compiled,
+    transforms_active,
+)
 
 _INDEX_DTYPES = (torch.int64, torch.bool)
 _MARK = "_fastrnn_private"
@@ -23,8 +30,18 @@ _MARK = "_fastrnn_private"
 # The compiler would drop a `clone`, or repeat it in the backward pass from the caller's tensor. It
 # cannot see into this op. No exported program holds it, so it stays out of the public namespace.
 _library = torch.library.Library("fastrnn_private", "DEF")
-_library.define("copy(Tensor tensor) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+_SCHEMA = "copy(Tensor tensor) -> Tensor"
+_library.define(_SCHEMA, tags=[torch.Tag.pt2_compliant_tag])
 _library.impl("copy", lambda tensor: tensor.clone(), "CompositeExplicitAutograd")
+_library.impl("copy", torch.library.fallthrough_kernel, "Autograd")
+
+
+def _explain(tensor: Tensor) -> NoReturn:
+    check_storage("an index tensor", tensor)
+    raise TypeError(f"expected indices or a mask, got {tensor.dtype}")
+
+
+NativeOp(_SCHEMA, _explain).register("fastrnn_private", "copy")
 _opaque_copy = torch.ops.fastrnn_private.copy.default
 torch.library.register_vmap(
     _opaque_copy, lambda _, dims, tensor: (_opaque_copy(tensor), dims[0]), lib=_library
@@ -54,7 +71,7 @@ def private_indices(items: Sequence[Any]) -> list[Any]:
             continue
         if compiling or type(item) is FunctionalTensor:
             found[i] = traced_copy(item)
-        elif _MARK not in (item if item._base is None else item._base).__dict__:
+        elif _MARK not in base_of(item).__dict__:
             if _backend.on_gpu(item) and item.dtype == torch.int64:
                 together.append(i)
             else:
@@ -67,9 +84,9 @@ def private_indices(items: Sequence[Any]) -> list[Any]:
 
 def _copies(tensors: list[Tensor]) -> Sequence[Tensor]:
     """Of int64 tensors on a GPU, in one launch."""
-    if len(tensors) == 1 or torch._C._are_functorch_transforms_active():
+    if len(tensors) == 1 or transforms_active():
         return [tensor.clone() for tensor in tensors]
-    return torch._foreach_add(tensors, 0)
+    return add_to_each(tensors, 0)
 
 
 def traced_copy(tensor: Tensor) -> Tensor:

@@ -16,7 +16,8 @@ import fastrnn
 from fastrnn import Beam, Ragged, _backend
 from fastrnn._comparison import TOLERANCE, fp32_precision, verify
 from fastrnn._worker import Worker, WorkerError
-from fastrnn.models.nmt.stepping import Weights, stepper
+from fastrnn.models.nmt.stepping import Stepper
+from fastrnn.reference.decoder_step import Weights
 
 _BATCH, _STEPS = 11, 9
 # Time enough for Triton to compile a sample, and for a stalled kernel to give up by itself.
@@ -180,7 +181,7 @@ def _translator_sample() -> Sample:
     """Two steps of the decoder in a search, which on a CPU has a kernel of its own."""
 
     def decode(weights: Weights, keys: Ragged, values: Ragged, first: Any, *choices: Any) -> Any:
-        decoder: Any = stepper(weights, keys, values, first, 2)
+        decoder: Any = Stepper(weights, keys, values, first, 2)
         return decoder.start().values.clone(), decoder.advance(*choices).values
 
     cell = torch.nn.LSTMCell(24 + 50, 50).parameters()

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from fastrnn._torch_internals import is_zero_tensor
+
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -76,7 +78,7 @@ def _span(tensor: object) -> tuple[torch.UntypedStorage, int] | None:
     tensor = torch.func.debug_unwrap(tensor)
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None  # Fake, or it hands the op the tensors that it wraps.
-    if not (tensor.is_cpu or tensor.is_cuda) or tensor.is_nested or tensor._is_zerotensor():
+    if not (tensor.is_cpu or tensor.is_cuda) or tensor.is_nested or is_zero_tensor(tensor):
         return None
     try:
         storage = tensor.untyped_storage()

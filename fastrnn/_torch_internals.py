@@ -1,13 +1,78 @@
-"""What a drop-in needs from torch and has no public way to get. Each part has its own test."""
+"""All that fastrnn needs from torch and has no public way to get.
+
+tests/pytorch/test_internals.py has a test for each name here, and finds any private name elsewhere.
+The attributes that a subclass of nn.RNNBase inherits are not counted.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch._subclasses import functional_tensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 from fastrnn._imports import when_imported
+
+# What is watching or transforming the ops. Each takes a fraction of its public wrapper's time.
+is_tracing = torch._C._is_tracing
+transforms_active = torch._C._are_functorch_transforms_active
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+forward_gradients_enabled = torch._C._is_fwd_grad_enabled
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
+
+# Of a tensor. The first is also true of every tensor while a dispatch mode is on.
+is_subclass_like = torch._C._dispatch_isTensorSubclassLike
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+is_zero_tensor = Tensor._is_zerotensor
+
+assert_on_device = torch._assert_async
+assume = torch._check
+add_to_each = torch._foreach_add
+lerp_each = torch._foreach_lerp_
+current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # Absent without CUDA.
+no_autocast = torch._C._DisableAutocast
+never_compiled = torch._disable_dynamo
+pytree = _pytree
+register_namedtuple = _pytree._register_namedtuple
+# What the compiler and export trace with.
+FunctionalTensor = functional_tensor.FunctionalTensor
+FunctionalTensorMode = functional_tensor.FunctionalTensorMode
+
+
+def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def facts_for_native_code() -> dict[str, Any]:
+    """For `learn_torch` in csrc/torch/eager.cpp."""
+    specimen = torch.empty(0, device="cpu")
+    quiet = (
+        torch.autograd._profiler_enabled,
+        torch._C._is_torch_function_mode_enabled,
+        is_tracing,
+        transforms_active,
+    )
+    return {
+        "tensor_type": Tensor,
+        "parameter_type": torch.nn.Parameter,
+        "is_subclass_like": is_subclass_like,
+        "probes": [
+            *((probe, False) for probe in quiet),
+            (partial(getattr, forward_ad, "_current_level"), -1),
+        ],
+        "specimen": specimen,
+        "specimen_address": specimen._cdata,
+    }
 
 
 def let_dynamo_trace(kind: type) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastrnn._saved_indices import mark_if_converted, traced_copy
 from fastrnn._storage import check_storage
-from fastrnn._torch_internals import break_graph
+from fastrnn._torch_internals import break_graph, is_subclass_like
 
 Indices = Tensor | Sequence[Any]
 
@@ -63,11 +63,7 @@ def as_lengths(lengths: Indices, limit: int, device: torch.device) -> Tensor:
 
 def host_can_read(tensor: Tensor) -> bool:
     """Whether reading the values costs no wait for a device and breaks no graph."""
-    return (
-        tensor.is_cpu
-        and not torch.compiler.is_compiling()
-        and not torch._C._dispatch_isTensorSubclassLike(tensor)
-    )
+    return tensor.is_cpu and not torch.compiler.is_compiling() and not is_subclass_like(tensor)
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import _pytree as pytree
 
 from fastrnn import _reentrant
 from fastrnn._saved_indices import traced_copy
 from fastrnn._storage import any_freed, check_storage, check_storages
+from fastrnn._torch_internals import assert_on_device, pytree
 from fastrnn._validation import (
     Indices,
     as_indices,
@@ -266,7 +266,7 @@ class Ragged:
         else:
             lengths = self.lengths
             sound = (self.offsets[0] == 0) & (self.offsets[-1] == len(self.values))
-            torch._assert_async(sound & (lengths >= 0).all(), "fastrnn: offsets are out of range")
+            assert_on_device(sound & (lengths >= 0).all(), "fastrnn: offsets are out of range")
 
 
 def row_of_each(offsets: Tensor, total: int) -> Tensor:

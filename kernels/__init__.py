@@ -1,4 +1,4 @@
-"""The GPU side of each op: its Triton kernels, or the launcher of its CUDA ones.
+"""The Triton kernels, one file an op, and what Python needs of the CUDA ones.
 
-Each module's functions take the same keyword arguments as the op's CPU kernels.
+An op in csrc/torch/ops/ launches `<op>.<name>` with the named arguments of its CPU kernel.
 """

@@ -1,18 +1,13 @@
-"""Calls into the CUDA extension. The device that they name must be the current one."""
+"""Calls from Python into the CUDA extension. The device that they name must be the current one."""
 
-from functools import cache
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastrnn._backend import KERNEL_DTYPES
-
-
-@cache
-def extension() -> Any:
-    return import_module("fastrnn._cuda")
+from fastrnn._backend import cuda_extension as extension
+from fastrnn._torch_internals import current_stream
 
 
 def on_stream(params: dict[str, Any], device: torch.device, blas: bool = False) -> dict[str, Any]:
@@ -21,7 +16,7 @@ def on_stream(params: dict[str, Any], device: torch.device, blas: bool = False) 
     if device.type == "cuda":
         index = torch.cuda.current_device() if index is None else index
         # What Triton calls too: `torch.cuda.current_stream` takes several microseconds.
-        stream = torch._C._cuda_getCurrentRawStream(index)
+        stream = current_stream(index)  # type: ignore[misc]
         handle = torch.cuda.current_blas_handle() if blas else 0
     params.update(device=index, stream=stream, blas=handle)
     return params

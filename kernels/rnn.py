@@ -1,4 +1,4 @@
-"""One recurrent layer on a GPU: see csrc/cuda/rnn/layer.cu and docs/gpu.md."""
+"""The settings and plans of a recurrent layer on a GPU: see csrc/cuda/rnn/layer.cu."""
 
 import os
 from typing import Any, NamedTuple
@@ -18,9 +18,6 @@ INFERENCE_BYTES = 256 << 20
 
 # With FASTRNN_LSTM_VARIANT, `Problem::forced_layout` in csrc/cuda/rnn/plan.h. Benchmarks set it.
 LAYOUT = 0
-
-# Rows and sequences are numbered in 32 bits, with room for rounding up.
-_MOST_ROWS = 2**31 - 2**24
 
 # float32 follows the switch that `nn.LSTM` does.
 _SWITCH: Any = torch.backends.cudnn.rnn
@@ -72,51 +69,10 @@ def can_run(variant: str, hidden_size: int, dtype: torch.dtype, device: torch.de
     return True
 
 
-def forward(**layer: Any) -> None:
-    if layer["cached_tokens"] > layer["rows"]:
-        layer["cache"].zero_()  # No token reaches its end.
-    run_pass("rnn", layer, _SWITCH, False, INFERENCE_BYTES)
-
-
-def backward(**layer: Any) -> None:
-    if not run_pass("rnn", layer, _SWITCH, True):
-        zero(layer["grad_peepholes"], *layer["grad_weights"])
-
-
-def run_pass(
-    op: str, layer: dict[str, Any], switch: Any, backward: bool, inference_bytes: int = 2**62
-) -> bool:
-    """Adds the settings and scratch memory to `layer`. Returns False if it has no sequences."""
-    x, cache, rows, batch = layer["x"], layer["cache"], layer["rows"], layer["batch"]
-    if (most := max(rows, batch * layer["directions"])) > _MOST_ROWS:
-        raise ValueError(f"on a GPU an LSTM takes at most {_MOST_ROWS} tokens and rows, got {most}")
-    if batch == 0:
-        if rows:
-            raise IndexError("fastrnn: the input has tokens but no sequences")
-        return False
-    if backward and cache.data_ptr() % 16:
-        layer["cache"] = cache.clone()
-    layer.update(
-        dtype=KERNEL_DTYPES[x.dtype],
-        tf32=switch.fp32_precision == "tf32",
-        variant=_forced(),
-        layout=LAYOUT,
-        backward=backward,
-        inference_bytes=inference_bytes,
-        scratch=None,
-    )
-    run = getattr(cuda.extension(), op)
-    # Without scratch memory, the call returns how much it needs.
-    needed = run(cuda.on_stream(layer, x.device, blas=True))
-    layer["scratch"] = x.new_empty(needed, dtype=torch.uint8)
-    run(layer)
-    return True
-
-
-def zero(*grads: torch.Tensor | None) -> None:
-    for grad in grads:
-        if grad is not None:
-            grad.zero_()
+def settings(decoder: int) -> tuple[int, ...]:
+    """`GpuSettings` in csrc/torch/backend.h, which each pass reads."""
+    switch = torch.backends.cuda.matmul if decoder else _SWITCH
+    return switch.fp32_precision == "tf32", _forced(), LAYOUT, INFERENCE_BYTES
 
 
 def _forced(variant: str | None = None) -> int:

@@ -9,7 +9,7 @@ Backward, a program owns a block of the input's gradient. A stable sort of the (
 overlaps tells it which segments to add, in the order of the output.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -188,11 +188,6 @@ def _add_overlaps(
     tl.store(grad + element, total, element < size)
 
 
-class Plan(NamedTuple):
-    tally: Tensor
-    out_groups: Tensor
-
-
 def _launch_walk(
     buffers: tuple[Tensor, ...],
     write: bool,
@@ -205,7 +200,7 @@ def _launch_walk(
     whole_rows: bool,
     rows: int,
     k: int,
-    **unused: int,
+    **unused: Any,
 ) -> None:
     bounds = groups if whole_rows else offsets
     owners = bounds.shape[0] - 1
@@ -215,39 +210,36 @@ def _launch_walk(
     launch(_walk, grid, bounds, offsets, *selectors, owners, rows, k, *buffers, write, *tile)
 
 
-def measure(sizes: Tensor, **selectors: Any) -> Plan:
-    """Fill `sizes`, which is on the host."""
+def measure(sizes: Tensor, tally: Tensor, out_groups: Tensor, **selectors: Any) -> None:
+    """Fills `sizes`, which is on the host, `out_groups`, and `tally` for `forward`."""
     offsets, rows, examples = selectors["offsets"], selectors["rows"], selectors["examples"]
     owners = examples if selectors["whole_rows"] else rows
-    summary, tally = offsets.new_zeros(_SUMMARY + 1 + 2 * owners).tensor_split([_SUMMARY])
-    _launch_walk((tally, summary, tally, tally), False, **selectors)
-    plan = Plan(tally.cumsum(0), offsets.new_empty(examples + 1))
+    summary, counts = offsets.new_zeros(_SUMMARY + len(tally)).tensor_split([_SUMMARY])
+    _launch_walk((counts, summary, counts, counts), False, **selectors)
+    torch.cumsum(counts, 0, out=tally)
     groups = or_null(selectors["groups"], torch.int64, offsets.device)
     launch(
-        _summarise, (max(rows, examples) // _BLOCK + 1,), offsets, groups, *plan, summary,
-        owners, selectors["tokens"], rows, examples, int(selectors["whole_rows"]), _BLOCK,
+        _summarise, (max(rows, examples) // _BLOCK + 1,), offsets, groups, tally, out_groups,
+        summary, owners, selectors["tokens"], rows, examples, int(selectors["whole_rows"]), _BLOCK,
     )  # fmt: skip
     found = summary.cpu()
     if found[_UNSOUND.value]:
         raise IndexError("fastrnn: an offset or index is out of range")
     sizes.copy_(found[: len(sizes)])
-    return plan
 
 
 def forward(
-    plan: Plan,
+    tally: Tensor,
     values: Tensor,
     out: Tensor,
     out_offsets: Tensor,
-    out_groups: Tensor,
     sources: Tensor,
     segments: int,
     width: int,
     element_bytes: int,
     **selectors: Any,
 ) -> None:
-    _launch_walk((plan.tally, plan.tally, sources, out_offsets), True, **selectors)
-    out_groups.copy_(plan.out_groups)
+    _launch_walk((tally, tally, sources, out_offsets), True, **selectors)
     if out.numel():
         copy(values, out, sources, out_offsets, segments, width * element_bytes)
 

@@ -5,6 +5,7 @@ import torch
 
 from fastrnn import _backend
 from tests.support.backends import CPU_BACKENDS, GPU_BACKEND, HAS_GPU, HOST_KERNELS, backend_fixture
+from tests.support.libraries import configure
 
 # Triton decides between interpreting and compiling once, when it is imported.
 if not HAS_GPU:
@@ -16,6 +17,7 @@ def pytest_configure():
         raise pytest.UsageError(f"the tests need the native build (run `make test`): {reason}")
     # Fresh memory then holds NaN, so a kernel that skips part of an output cannot pass by luck.
     torch.use_deterministic_algorithms(True, warn_only=True)
+    configure()
     # The older switch, because torch.export reads it and raises if `fp32_precision` disagrees.
     torch.backends.cudnn.allow_tf32 = False
 

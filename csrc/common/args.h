@@ -1,5 +1,5 @@
-// How Python reaches a kernel. A kernel is a function of named arguments; FASTRNN_KERNEL registers
-// it, and bindings.cpp exposes every registered kernel of an extension.
+// How an op in csrc/torch/ reaches a kernel. A kernel is a function of named arguments, and
+// FASTRNN_KERNEL adds it to its library's table.
 //
 // A parameter struct names each argument once:
 //
@@ -25,6 +25,9 @@ struct Value {
   int64_t integer = 0;
   double real = 0;
   std::vector<Value> items;
+  // For kernels that are launched from Python. The `source` of a tensor is the boundary's record.
+  enum class Kind { kNone, kBool, kInteger, kReal, kTensor, kList } kind = Kind::kNone;
+  void* source = nullptr;
 
   template <class T>
     requires std::is_pointer_v<T> || std::is_arithmetic_v<T> || std::is_enum_v<T>
@@ -62,7 +65,7 @@ inline void require_in_bounds(bool in_bounds) {
 }
 
 struct Kernel {
-  const char* name;
+  std::string_view name;
   int64_t (*run)(const Args&);
 };
 

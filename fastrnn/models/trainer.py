@@ -23,6 +23,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fastrnn._torch_internals import lerp_each
 from fastrnn.models import checkpoint
 from fastrnn.models.batches import shuffled_batches
 from fastrnn.models.checkpoint import TRAINING
@@ -210,7 +211,7 @@ class _Trainer:
             kept = min(settings.average, progress.updates / (progress.updates + 9))
             with torch.no_grad():
                 averages, weights = list(self.averages.values()), list(self.weights.values())
-                torch._foreach_lerp_(averages, weights, 1 - kept**self.average_every)  # type: ignore[arg-type]
+                lerp_each(averages, weights, 1 - kept**self.average_every)  # type: ignore[arg-type]
 
     def _learning_rate(self) -> float:
         settings = self.settings

@@ -8,6 +8,7 @@ from torch import Tensor
 from fastrnn import _backend
 from fastrnn._saved_indices import mark_private
 from fastrnn._storage import check_storage, check_storages
+from fastrnn._torch_internals import assert_on_device
 from fastrnn._validation import (
     check_floating,
     check_tensor,
@@ -73,7 +74,7 @@ def check_same_indices(field: str, wanted: Tensor, given: Tensor, owners: tuple[
     given = indices_on(name, given, wanted.device)
     check_tensor(name, given, wanted.shape, torch.int64, wanted.device)
     if not host_can_read(wanted):
-        torch._assert_async((wanted == given).all(), f"fastrnn: {name} differ from {model}")
+        assert_on_device((wanted == given).all(), f"fastrnn: {name} differ from {model}")
     elif not torch.equal(wanted, given):
         (at,) = first_true(wanted != given) or (0,)
         raise ValueError(

@@ -7,18 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrnn import _backend
 from fastrnn._op import Gradient, Op, Outputs, autocast, reference_gradients
 from fastrnn._saved_indices import mark_private
 from fastrnn._validation import check_number, check_offsets, check_offsets_shape, check_tensor
-from fastrnn.ops._buffers import dense_as, empty_gradients, kernel_dtype
+from fastrnn.ops._buffers import empty_gradients
 from fastrnn.ops._inputs import check_needs, check_ragged, check_same_rows, step_bound, unpack
-from fastrnn.ops.rnn.layer import kernel_params
 from fastrnn.ragged import Ragged
 from fastrnn.reference import attention_decoder as reference
 from fastrnn.reference.attention_decoder import Decoder
-from fastrnn.reference.cells import LSTM
-from fastrnn.reference.rnn import Layer
 
 _ARGUMENTS = (
     "Tensor x, Tensor keys, Tensor values, Tensor? h0, Tensor? c0, Tensor weight_ih, "
@@ -39,9 +35,6 @@ _NAMES = (
 
 # For each token, the four gates, c, and the output before dropout.
 _CACHED_PARTS = 6
-
-_forward_kernel = _backend.Kernel("attention_decoder", "forward")
-_backward_kernel = _backend.Kernel("attention_decoder", "backward")
 
 
 def attention_decoder(
@@ -147,39 +140,9 @@ def _cache_shape(d: Decoder) -> tuple[int, ...]:
     return _CACHED_PARTS, d.x.shape[0] if d.cached else 0, d.keys.shape[1]
 
 
-def _allocate(d: Decoder, dtype: torch.dtype) -> Outputs:
-    out = d.x.new_empty(d.x.shape[0], d.keys.shape[1], dtype=dtype)
+def _allocate(d: Decoder) -> Outputs:
+    out = d.x.new_empty(d.x.shape[0], d.keys.shape[1])
     return out, d.x.new_empty(*_cache_shape(d), dtype=torch.float32)
-
-
-def _kernel_params(d: Decoder, dtype: torch.dtype) -> dict[str, Any]:
-    """The decoder's cell as an LSTM layer over ragged rows, and then the rest."""
-    d = Decoder._make((*(dense_as(tensor, dtype) for tensor in d[:_TENSORS]), *d[_TENSORS:]))
-    weights: list[Any] = [d.weight_ih, d.weight_hh, d.bias_ih, d.bias_hh]
-    rows, batch = d.x.shape[0], d.target_offsets.shape[0] - 1
-    layer = Layer(
-        d.x, d.h0, d.c0, None, weights, None, d.target_offsets, None, None, None, batch, d.steps,
-        batch_first=False, cached_tokens=rows if d.cached else 0,
-    )  # fmt: skip
-    return kernel_params(LSTM, layer) | {
-        "keys": d.keys,
-        "values": d.values,
-        "source_offsets": d.source_offsets,
-        "source_rows": d.keys.shape[0],
-        "weight_combine": d.weight_combine,
-        "keep": d.keep,
-        "keep_scale": d.keep_scale,
-    }
-
-
-def _run(*args: Any) -> Outputs:
-    d = Decoder(*args)
-    dtype = kernel_dtype(d.x)
-    out, cache = _allocate(d, dtype)
-    params = _kernel_params(d, dtype)
-    params.update(out=out, cache=cache if d.cached else None)
-    _forward_kernel.run(d.x, params)
-    return dense_as(out, d.x.dtype), cache
 
 
 def _check_backward_shapes(*args: Any) -> None:
@@ -188,23 +151,6 @@ def _check_backward_shapes(*args: Any) -> None:
     check_tensor("cache", cache, _cache_shape(d), torch.float32, d.x.device)
     check_tensor("grad_out", grad_out, (d.x.shape[0], d.keys.shape[1]), d.x.dtype, d.x.device)
     check_needs(d[:_LEAVES], needs)
-
-
-def _run_backward(*args: Any) -> Outputs:
-    d, (cache, grad_out, needs) = Decoder(*args[:_COUNT]), args[_COUNT:]
-    if not d.cached:  # As in a module that was exported without gradients.
-        d = d._replace(cached=True)
-        cache = _run(*d)[1]
-    dtype = kernel_dtype(d.x)
-    found = empty_gradients(d[:_LEAVES], needs, dtype)
-    params = _kernel_params(d, dtype)
-    params.update(
-        zip(("grad_x", "grad_keys", "grad_values", "grad_h0", "grad_c0"), found[:5], strict=True)
-    )
-    params.update(grad_weights=found[5:-1], grad_combine=found[-1])
-    params.update(cache=cache.contiguous(), grad_out=dense_as(grad_out, dtype))
-    _backward_kernel.run(d.x, params)
-    return ([dense_as(grad, d.x.dtype) for grad in found if grad is not None],)
 
 
 def _fake_backward(*args: Any) -> Outputs:
@@ -232,19 +178,18 @@ def _define(name: str, capturable: bool) -> Op:
     # Returns the gradients that `needs` marks.
     backward = Op(
         f"{name}_backward({_ARGUMENTS}, Tensor cache, Tensor grad_out, bool[] needs) -> Tensor[]",
-        run=_run_backward,
         fake=_fake_backward,
         reference=_reference_backward,
         check_shapes=_check_backward_shapes,
         check_values=_check_values,
         needs_cuda_build=True,
         capturable=capturable,
+        native="attention_decoder_backward",
     )
     # Returns (out, cache). Each back end lays the cache out as it likes.
     return Op(
         f"{name}({_ARGUMENTS}) -> (Tensor, Tensor)",
-        run=_run,
-        fake=lambda *args: _allocate(Decoder(*args), args[0].dtype),
+        fake=lambda *args: _allocate(Decoder(*args)),
         reference=lambda *args: (*reference.attention_decoder(Decoder(*args)), None),
         check_shapes=lambda *args: _check_shapes(Decoder(*args)),
         check_values=_check_values,
@@ -256,6 +201,7 @@ def _define(name: str, capturable: bool) -> Op:
         ),
         needs_cuda_build=True,
         capturable=capturable,
+        native="attention_decoder",
     )
 
 

@@ -6,21 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrnn._backend import Kernel
-from fastrnn._op import Gradient, Op, Outputs
+from fastrnn._op import Gradient, Op
 from fastrnn._saved_indices import mark_private
 from fastrnn._storage import check_storage, check_storages
 from fastrnn._validation import check_floating, check_offsets, check_range, check_tensor, first_true
 from fastrnn.beams import STOPPING_RULES, Beams, check_search, check_stopping
-from fastrnn.ops._buffers import dense
 from fastrnn.ragged import Ragged
 from fastrnn.reference import beam_step as reference
 from fastrnn.reference.beam_step import Step
 
 # The kernels number tokens, and a GPU numbers its blocks, in 32 bits.
 _LARGEST_COUNT = 2**31 - 1
-
-_kernel = Kernel("beam_step", "forward")
 
 
 def beam_step(logits: Tensor | Ragged, beams: Beams, *, banned: Tensor | None = None) -> Beams:
@@ -125,45 +121,6 @@ def _allocate(
     )
 
 
-def _run(*args: Any) -> Outputs:
-    step, results = Step(*args), _allocate(*args)
-    logits = step.logits if step.logits.stride(1) == 1 else step.logits.contiguous()
-    (rows, words), (batch, width) = logits.shape, step.scores.shape
-    hoped = step.hoped_length
-    params = {
-        "logits": logits,
-        "offsets": step.offsets.contiguous(),
-        "banned": dense(step.banned),
-        "banned_stride": 0 if step.banned is None or step.banned.dim() == 1 else words,
-        "limits": dense(step.limits),
-        "scores": step.scores.contiguous(),
-        "finished": step.finished_scores.contiguous(),
-        "endings": step.endings.contiguous(),
-        "new_scores": results[0],
-        "new_finished": results[1],
-        "tokens": results[2],
-        "parents": results[3],
-        "new_endings": results[4],
-        "rows": rows,
-        "stride": logits.stride(0),
-        "words": words,
-        "batch": batch,
-        "width": width,
-        "n_best": step.endings.shape[1],
-        "candidates": step.candidates,
-        "ends": step.ends,
-        "stopping": step.stopping,
-        "length": step.length,
-        "max_length": step.max_length,
-        "penalty": step.length_penalty,
-        "divisor": (step.length + 1) ** step.length_penalty,
-        "hoped_divisor": (hoped or step.max_length) ** step.length_penalty,
-        "hopes_for_limit": hoped is None,
-    }
-    _kernel.run(logits, params)
-    return results
-
-
 def _gradients(
     kept: Sequence[Any], settings: Sequence[Any], grads: Sequence[Any], needs: Sequence[bool]
 ) -> Sequence[Tensor]:
@@ -178,7 +135,6 @@ _forward = Op(
     " Tensor endings, Tensor? banned, SymInt end, SymInt length, SymInt max_length,"
     " float length_penalty, int[] more_ends=[], Tensor? limits=None, int stopping=0)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    run=_run,
     fake=_allocate,
     reference=lambda *args: reference.beam_step(Step(*args)),
     check_shapes=_check_shapes,

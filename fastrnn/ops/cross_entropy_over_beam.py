@@ -6,17 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from fastrnn._backend import KERNEL_DTYPES, Kernel
+from fastrnn._backend import KERNEL_DTYPES
 from fastrnn._op import Gradient, Op, Outputs, autocasts, reference_gradients
 from fastrnn._storage import any_freed
+from fastrnn._torch_internals import register_namedtuple
 from fastrnn._validation import (
     check_offsets,
     check_offsets_shape,
     check_tensor,
     first_true,
-    host_can_read,
     indices_on,
 )
 from fastrnn.ops._inputs import (
@@ -28,9 +27,6 @@ from fastrnn.ops._inputs import (
 )
 from fastrnn.ragged import Ragged
 from fastrnn.reference import cross_entropy_over_beam as reference
-
-_forward_kernel = Kernel("cross_entropy_over_beam", "forward")
-_backward_kernel = Kernel("cross_entropy_over_beam", "backward")
 
 
 class Beam(NamedTuple):
@@ -50,7 +46,7 @@ class Beam(NamedTuple):
     gold: Tensor
 
 
-pytree._register_namedtuple(Beam, serialized_type_name="fastrnn.Beam")
+register_namedtuple(Beam, serialized_type_name="fastrnn.Beam")
 
 
 def cross_entropy_over_beam(beams: Sequence[Beam], reduction: str = "mean") -> Tensor:
@@ -172,40 +168,12 @@ def _check_step(
         )
 
 
-def _launch(kernel: Kernel, args: Sequence[Any], **buffers: Tensor) -> None:
-    scores, offsets, groups, candidates, gold, reduction = args
-    rows, widths = zip(*[step.shape for step in candidates], strict=True)
-    kernel(
-        scores[0],
-        scores=[step.contiguous() for step in scores],
-        offsets=[step.contiguous() for step in offsets],
-        groups=[None if step is None else step.contiguous() for step in groups],
-        candidates=[step.contiguous() for step in candidates],
-        gold=[step.contiguous() for step in gold],
-        tokens=[step.numel() for step in scores],
-        rows=rows,
-        widths=widths,
-        examples=rows[0],
-        reduced=reduction != "none",
-        divisor=rows[0] if reduction == "mean" else 1,
-        **buffers,
-    )
-
-
 def _loss_shape(args: Sequence[Any]) -> Sequence[int]:
     return args[4][0].shape if args[5] == "none" else ()
 
 
 def _allocate(*args: Any) -> Outputs:
     return (args[0][0].new_empty(_loss_shape(args)),)
-
-
-def _run(*args: Any) -> Outputs:
-    if args[4][0].numel() == 0 and host_can_read(args[1][0]):
-        _check_values(*args)  # Without examples, no GPU kernel will read the offsets.
-    results = _allocate(*args)
-    _launch(_forward_kernel, args, loss=results[0])
-    return results
 
 
 def _check_backward_shapes(*args: Any) -> None:
@@ -215,13 +183,6 @@ def _check_backward_shapes(*args: Any) -> None:
 
 def _allocate_backward(scores: list[Tensor], *rest: Any) -> Outputs:
     return (scores[0].new_empty(sum([step.shape[0] for step in scores])),)
-
-
-def _run_backward(*args: Any) -> Outputs:
-    like = args[0][0]
-    grad = like.new_empty(sum([step.numel() for step in args[0]]), dtype=torch.float32)
-    _launch(_backward_kernel, args[:6], grad_loss=args[6].contiguous(), grad=grad)
-    return (grad if like.dtype == torch.float32 else grad.to(like.dtype),)
 
 
 def _reference_backward(scores: list[Tensor], *rest: Any) -> Outputs:
@@ -239,7 +200,6 @@ _ARGUMENTS = (
 # It returns the gradients of all the steps end to end.
 _backward = Op(
     f"cross_entropy_over_beam_backward({_ARGUMENTS}, Tensor grad_loss) -> Tensor",
-    run=_run_backward,
     fake=_allocate_backward,
     reference=_reference_backward,
     check_shapes=_check_backward_shapes,
@@ -262,7 +222,6 @@ def _gradients(
 
 _forward = Op(
     f"cross_entropy_over_beam({_ARGUMENTS}) -> Tensor",
-    run=_run,
     fake=_allocate,
     reference=reference.cross_entropy_over_beam,
     check_shapes=_check_shapes,

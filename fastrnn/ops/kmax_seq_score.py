@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrnn._backend import Kernel
 from fastrnn._op import Gradient, Op, Outputs
 from fastrnn._validation import (
     check_count,
@@ -15,7 +14,6 @@ from fastrnn._validation import (
     check_range,
     check_tensor,
     first_true,
-    host_can_read,
 )
 from fastrnn.ops._inputs import as_scores, check_positions, check_ragged, check_size, known
 from fastrnn.ragged import Ragged
@@ -24,9 +22,6 @@ from fastrnn.reference import kmax_seq_score as reference
 # As in csrc/common/kmax.h. A CUDA block sorts 2k entries in shared memory, with 32-bit positions.
 LARGEST_K = 2048
 LONGEST_ROW = 2**31 - 1
-
-_forward_kernel = Kernel("kmax_seq_score", "forward")
-_backward_kernel = Kernel("kmax_seq_score", "backward")
 
 
 def kmax_seq_score(scores: Ragged, k: int) -> tuple[Tensor, Tensor]:
@@ -73,31 +68,6 @@ def _allocate(scores: Tensor, offsets: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return scores.new_empty(rows, k), offsets.new_empty(rows, k)
 
 
-def _launch(
-    kernel: Kernel, scores: Tensor, offsets: Tensor, values: Tensor, indices: Tensor
-) -> None:
-    rows, k = indices.shape
-    params = {
-        "scores": scores.contiguous(),
-        "offsets": offsets.contiguous(),
-        "values": values.contiguous(),
-        "indices": indices.contiguous(),
-        "tokens": scores.numel(),
-        "rows": rows,
-        "k": k,
-    }
-    kernel.run(scores, params)
-
-
-def _run(scores: Tensor, offsets: Tensor, k: int) -> Outputs:
-    results = _allocate(scores, offsets, k)
-    if k:
-        _launch(_forward_kernel, scores, offsets, *results)
-    elif host_can_read(offsets):
-        _check_values(scores, offsets, k)
-    return results
-
-
 def _check_backward_shapes(grad: Tensor, indices: Tensor, offsets: Tensor, tokens: int) -> None:
     device = grad.device
     check_size("tokens", tokens)
@@ -112,19 +82,10 @@ def _check_backward_values(grad: Tensor, indices: Tensor, offsets: Tensor, token
     check_positions("indices", indices, offsets.diff(), "row {} has {} tokens")
 
 
-def _run_backward(grad: Tensor, indices: Tensor, offsets: Tensor, tokens: int) -> Outputs:
-    if indices.shape[1] == 0:
-        return (grad.new_zeros(tokens),)
-    grad_scores = grad.new_empty(tokens)
-    _launch(_backward_kernel, grad_scores, offsets, grad, indices)
-    return (grad_scores,)
-
-
 # The indices of a row must differ, as the forward pass's do.
 _backward = Op(
     "kmax_seq_score_backward(Tensor grad_values, Tensor indices, Tensor offsets, SymInt tokens)"
     " -> Tensor",
-    run=_run_backward,
     fake=lambda grad, indices, offsets, tokens: (grad.new_empty(tokens),),
     reference=reference.kmax_seq_score_backward,
     check_shapes=_check_backward_shapes,
@@ -139,7 +100,6 @@ def _save(args: Sequence[Any], results: Outputs) -> tuple[Sequence[Tensor], int]
 
 _forward = Op(
     "kmax_seq_score(Tensor scores, Tensor offsets, SymInt k) -> (Tensor, Tensor)",
-    run=_run,
     fake=_allocate,
     reference=reference.kmax_seq_score,
     check_shapes=_check_shapes,

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrnn._backend import Kernel
 from fastrnn._op import Gradient, Op, autocast
 from fastrnn._validation import (
     Indices,
@@ -20,7 +19,7 @@ from fastrnn._validation import (
     check_offsets_shape,
     check_tensor,
 )
-from fastrnn.ops._buffers import dense, empty_dense
+from fastrnn.ops._buffers import empty_dense
 from fastrnn.ops._inputs import check_same_rows, check_size, mask_on, refuse_padding, unpack
 from fastrnn.ragged import Ragged
 from fastrnn.reference import masked_attention as reference
@@ -176,63 +175,6 @@ def _allocate(
     return context, query.new_empty(*_weights_shape(query, key, query_offsets, rest[4]))
 
 
-def _strided(x: Tensor) -> tuple[Tensor, int, int]:
-    """`x` with its features adjacent, and the strides of its rows and tokens."""
-    strides = x.stride()
-    if strides[-1] != 1 and x.shape[-1] > 1:
-        x = x.contiguous()
-        strides = x.stride()
-    return x, strides[0], strides[-2]
-
-
-def _problem(args: Sequence[Any], any_weights: Tensor | None) -> dict[str, Any]:
-    """The arguments that the kernels of both passes take."""
-    query, key, value, query_offsets, key_offsets, lengths, padding_mask, scale = args[:8]
-    query, query_row, query_token = _strided(query)
-    key, key_row, key_token = _strided(key)
-    value, value_row, value_token = (key, key_row, key_token) if value is None else _strided(value)
-    query_shape, key_shape = query.shape, key.shape
-    if query_offsets is None:
-        rows, query_slots = query_shape[0], query_shape[1] if len(query_shape) == 3 else 1
-        query_total = rows * query_slots
-    else:
-        rows, query_slots, query_total = query_offsets.shape[0] - 1, 0, query_shape[0]
-    key_slots = key_shape[1] if key_offsets is None else 0
-    key_total = rows * key_slots if key_offsets is None else key_shape[0]
-    if rows == 0 and (query_total or key_total):
-        raise IndexError("values without rows")
-    return {
-        "rows": rows,
-        "query": query,
-        "key": key,
-        "value": value,
-        "strides": (query_row, query_token, key_row, key_token, value_row, value_token),
-        "query_offsets": dense(query_offsets),
-        "query_slots": query_slots,
-        "query_total": query_total,
-        "key_offsets": dense(key_offsets),
-        "lengths": dense(lengths),
-        "mask": dense(padding_mask),
-        "key_slots": key_slots,
-        "key_total": key_total,
-        "key_width": key_shape[-1],
-        "value_width": value.shape[-1],
-        "weight_slots": -1
-        if any_weights is None or any_weights.dim() == 1
-        else any_weights.shape[-1],
-        "scale": scale,
-    }
-
-
-def _run(*args: Any) -> tuple[Tensor, ...]:
-    results = _allocate(*args)
-    weights = results[1] if len(results) == 2 else None
-    params = _problem(args, weights)
-    params.update(context=results[0], weights=weights)
-    _forward_kernel.run(args[0], params)
-    return results
-
-
 def _check_backward_shapes(
     query: Tensor,
     key: Tensor,
@@ -269,22 +211,6 @@ def _allocate_gradients(*args: Any) -> tuple[Tensor, ...]:
     )
 
 
-def _run_backward(*args: Any) -> tuple[Tensor, ...]:
-    _, _, value, grad_context, grad_weights, needs = args[:6]
-    grads = _allocate_gradients(*args)
-    params = _problem(args[:3] + args[6:], grad_weights)
-    params.update(
-        grad_context=grad_context.contiguous(),
-        grad_weights=dense(grad_weights),
-        grad_query=grads[0] if needs[0] else None,
-        grad_key=grads[1] if needs[1] else None,
-        grad_value=grads[2] if needs[2] and value is not None else None,
-        key_is_value=value is None,
-    )
-    _backward_kernel.run(args[0], params)
-    return grads
-
-
 def _gradients(
     kept: Sequence[Any], scale: float, grads: Sequence[Any], needs: Sequence[bool]
 ) -> Sequence[Tensor]:
@@ -302,7 +228,6 @@ _ROWS = "Tensor? query_offsets, Tensor? key_offsets, Tensor? lengths, Tensor? pa
 def _forward_op(schema: str, outputs: int) -> Op:
     return Op(
         schema,
-        run=_run,
         fake=_allocate,
         reference=lambda *args: reference.masked_attention(*args)[:outputs],
         check_shapes=_check_shapes if outputs == 1 else _check_shapes_with_weights,
@@ -313,9 +238,6 @@ def _forward_op(schema: str, outputs: int) -> Op:
     )
 
 
-_forward_kernel = Kernel("masked_attention", "forward")
-_backward_kernel = Kernel("masked_attention", "backward")
-
 _forward = _forward_op(f"masked_attention({_TOKENS}, {_ROWS}, float scale) -> Tensor", 1)
 _forward_with_weights = _forward_op(
     f"masked_attention_with_weights({_TOKENS}, {_ROWS}, float scale, SymInt? max_length)"
@@ -325,7 +247,6 @@ _forward_with_weights = _forward_op(
 _backward = Op(
     f"masked_attention_backward({_TOKENS}, Tensor grad_context, Tensor? grad_weights, bool[] needs,"
     f" {_ROWS}, float scale) -> (Tensor, Tensor, Tensor)",
-    run=_run_backward,
     fake=_allocate_gradients,
     reference=reference.masked_attention_backward,
     check_shapes=_check_backward_shapes,

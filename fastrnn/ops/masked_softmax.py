@@ -1,12 +1,10 @@
 """Softmax over the real entries of each row."""
 
-from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastrnn._backend import Kernel
 from fastrnn._op import Gradient, Op
 from fastrnn._validation import (
     Indices,
@@ -16,9 +14,8 @@ from fastrnn._validation import (
     check_offsets,
     check_offsets_shape,
     check_tensor,
-    host_can_read,
 )
-from fastrnn.ops._buffers import dense, empty_dense
+from fastrnn.ops._buffers import empty_dense
 from fastrnn.ops._inputs import mask_on, refuse_padding
 from fastrnn.ragged import Ragged
 from fastrnn.reference import masked_softmax as reference
@@ -99,66 +96,8 @@ def _check_values(scores: Tensor, offsets: Tensor | None, lengths: Tensor | None
         check_lengths(torch.atleast_1d(lengths), scores.shape[-1])
 
 
-def _layout(scores: Tensor, offsets: Tensor | None, lengths: Tensor | None) -> dict[str, Any]:
-    """The kernels' description of the rows."""
-    total, rows_per_length = scores.numel(), 1
-    if offsets is not None:
-        rows, width = offsets.shape[0] - 1, 0
-        if rows == 0 and total > 0:
-            raise IndexError("values without rows")
-    else:
-        *leading, width = scores.shape
-        rows = prod(leading)
-        if lengths is not None and rows:
-            rows_per_length = rows // lengths.numel()
-        elif lengths is not None and host_can_read(lengths):  # No kernel will read them.
-            check_lengths(torch.atleast_1d(lengths), width)
-    return {
-        "offsets": dense(offsets),
-        "lengths": dense(lengths),
-        "rows": rows,
-        "width": width,
-        "total": total,
-        "rows_per_length": rows_per_length,
-    }
-
-
-def _mask_layout(mask: Tensor | None, shape: torch.Size) -> tuple[Tensor | None, int, int]:
-    """(flags, repeats, count) such that row r of the scores has row r // repeats % count of flags.
-
-    The mask is expanded only along axes that lie between two of its own.
-    """
-    if mask is None or 0 in shape:
-        return None, 1, 1
-    sizes = [1] * (len(shape) - mask.dim()) + list(mask.shape)
-    own = [axis for axis, size in enumerate(sizes[:-1]) if size > 1] or [len(shape) - 1]
-    first, stop = own[0], min(own[-1] + 1, len(shape) - 1)
-    sizes[first:stop], sizes[-1] = shape[first:stop], shape[-1]
-    if prod(sizes) != mask.numel():
-        mask = mask.expand(sizes)
-    return mask.contiguous(), prod(shape[stop:-1]), prod(shape[first:stop])
-
-
 def _allocate(like: Tensor, *_: Any) -> tuple[Tensor]:
     return (empty_dense(like),)
-
-
-def _run(
-    scores: Tensor, offsets: Tensor | None, lengths: Tensor | None, padding_mask: Tensor | None
-) -> tuple[Tensor]:
-    scores = scores.contiguous()
-    weights = torch.empty_like(scores)
-    mask, rows_per_mask, mask_rows = _mask_layout(padding_mask, scores.shape)
-    params = _layout(scores, offsets, lengths)
-    params.update(
-        scores=scores,
-        weights=weights,
-        mask=mask,
-        rows_per_mask=rows_per_mask,
-        mask_rows=mask_rows,
-    )
-    _forward_kernel.run(scores, params)
-    return (weights,)
 
 
 def _check_backward_shapes(
@@ -168,28 +107,9 @@ def _check_backward_shapes(
     check_tensor("grad", grad, weights.shape, weights.dtype, weights.device)
 
 
-def _run_backward(
-    weights: Tensor, grad: Tensor, offsets: Tensor | None, lengths: Tensor | None
-) -> tuple[Tensor]:
-    weights = weights.contiguous()
-    grad_scores = torch.empty_like(weights)
-    params = _layout(weights, offsets, lengths)
-    params.update(
-        weights=weights,
-        grad=grad.contiguous(),
-        grad_scores=grad_scores,
-    )
-    _backward_kernel.run(weights, params)
-    return (grad_scores,)
-
-
-_forward_kernel = Kernel("masked_softmax", "forward")
-_backward_kernel = Kernel("masked_softmax", "backward")
-
 _backward = Op(
     "masked_softmax_backward(Tensor weights, Tensor grad, Tensor? offsets, Tensor? lengths)"
     " -> Tensor",
-    run=_run_backward,
     fake=_allocate,
     reference=reference.masked_softmax_backward,
     check_shapes=_check_backward_shapes,
@@ -199,7 +119,6 @@ _backward = Op(
 _forward = Op(
     "masked_softmax(Tensor scores, Tensor? offsets, Tensor? lengths, Tensor? padding_mask)"
     " -> Tensor",
-    run=_run,
     fake=_allocate,
     reference=reference.masked_softmax,
     check_shapes=_check_shapes,

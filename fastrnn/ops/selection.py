@@ -1,13 +1,11 @@
 """`sub_nested_seq` and `seq_slice`: two ways to name runs of tokens, and one op to copy them."""
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastrnn import _backend
 from fastrnn._op import Gradient, Op, Outputs
 from fastrnn._saved_indices import mark_private
 from fastrnn._validation import (
@@ -21,10 +19,6 @@ from fastrnn._validation import (
 from fastrnn.ops._inputs import check_positions, check_size, known, levels
 from fastrnn.ragged import Ragged
 from fastrnn.reference import selection as reference
-
-_measure_kernel = _backend.Kernel("selection", "measure")
-_forward_kernel = _backend.Kernel("selection", "forward")
-_backward_kernel = _backend.Kernel("selection", "backward")
 
 
 def sub_nested_seq(x: Ragged, indices: Indices) -> Ragged:
@@ -146,39 +140,6 @@ def _fake(values: Tensor, offsets: Tensor, groups: Tensor | None, *selectors: An
     return _allocate(values, offsets, groups, [context.new_dynamic_size() for _ in range(4)])
 
 
-def _run(values: Tensor, offsets: Tensor, groups: Tensor | None, *selectors: Any) -> Outputs:
-    indices, starts, ends = [None if s is None else s.contiguous() for s in selectors]
-    given = indices if indices is not None else starts if starts is not None else ends
-    shared = {
-        "offsets": offsets.contiguous(),
-        "groups": None if groups is None else groups.contiguous(),
-        "indices": indices,
-        "starts": starts,
-        "ends": ends,
-        "whole_rows": indices is not None,
-        "tokens": values.shape[0],
-        "rows": offsets.shape[0] - 1,
-        "examples": 1 if groups is None else groups.shape[0] - 1,
-        "k": given.shape[1],  # type: ignore[union-attr]
-    }
-    sizes = torch.empty(4, dtype=torch.int64, device="cpu")
-    plan = _measure_kernel.run(values, shared | {"sizes": sizes})
-    results = _allocate(values, offsets, groups, sizes.tolist())
-    shared.update(
-        plan=plan,
-        values=values.contiguous(),
-        out=results[0],
-        out_offsets=results[1],
-        out_groups=results[2],
-        sources=results[3],
-        segments=results[3].shape[0],
-        width=prod(values.shape[1:]),
-        element_bytes=values.itemsize,
-    )
-    _forward_kernel.run(values, shared)
-    return results
-
-
 def _check_backward_shapes(grad: Tensor, sources: Tensor, offsets: Tensor, tokens: int) -> None:
     _check_tokens("grad_out", grad)
     check_size("tokens", tokens)
@@ -199,52 +160,23 @@ def _allocate_backward(grad: Tensor, sources: Tensor, offsets: Tensor, tokens: i
     return (grad.new_empty(tokens, *grad.shape[1:]),)
 
 
-def _run_backward(grad: Tensor, sources: Tensor, offsets: Tensor, tokens: int) -> Outputs:
-    results = _allocate_backward(grad, sources, offsets, tokens)
-    _backward_kernel(
-        grad,
-        grad_out=grad.contiguous(),
-        grad=results[0],
-        sources=sources.contiguous(),
-        out_offsets=offsets.contiguous(),
-        segments=sources.shape[0],
-        tokens=tokens,
-        out_tokens=grad.shape[0],
-        width=prod(grad.shape[1:]),
-    )
-    return results
-
-
-class _CopyingOp(Op):
-    """Copying needs no arithmetic, so the kernels take integers and bools as well."""
-
-    # Without `fullgraph`, the compiler breaks its graph at this op, and would trace its insides.
-    _dispatched = torch._disable_dynamo(Op._dispatched)
-
-    def _has_kernels(self, args: Sequence[Any]) -> bool:
-        dtype = args[0].dtype
-        exact = not (dtype.is_floating_point or dtype.is_complex)
-        return _backend.has_kernels(args[0].device, torch.float32 if exact else dtype, False)
-
-
 _backward = Op(
     "selection_backward(Tensor grad_out, Tensor sources, Tensor out_offsets, SymInt tokens)"
     " -> Tensor",
-    run=_run_backward,
     fake=_allocate_backward,
     reference=reference.selection_backward,
     check_shapes=_check_backward_shapes,
     check_values=_check_backward_values,
 )
 
-_forward = _CopyingOp(
+_forward = Op(
     "selection(Tensor values, Tensor offsets, Tensor? groups, Tensor? indices, Tensor? starts,"
     " Tensor? ends) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    run=_run,
     fake=_fake,
     reference=reference.selection,
     check_shapes=_check_shapes,
     check_values=_check_values,
+    only_copies=True,
     gradient=Gradient(
         inputs=1,
         outputs=1,

@@ -11,10 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from fastrnn import _backend
-from fastrnn._op import Gradient, Op, Outputs, autocast, may_overwrite_saved, reference_gradients
+from fastrnn._native_op import NativeOp
+from fastrnn._op import Gradient, Op, Outputs, autocast, reference_gradients
 from fastrnn._storage import check_storages
+from fastrnn._torch_internals import backward_keeps_graph
 from fastrnn._validation import (
     Indices,
     check_floating,
@@ -23,11 +26,9 @@ from fastrnn._validation import (
     first_true,
     indices_on,
 )
-from fastrnn.ops._buffers import dense
 from fastrnn.ops._inputs import check_reduction, known
 from fastrnn.reference import vocab_cross_entropy as reference
 
-_kernel = _backend.Kernel("vocab_cross_entropy", "forward")
 _LEAVES = ("hidden", "weight", "bias")
 
 
@@ -137,30 +138,6 @@ def _allocate(*args: Any) -> Outputs:
     return loss, *_empty_gradients(leaves, wanted, torch.float32)
 
 
-def _run(*args: Any, upstream: Tensor | None = None) -> Outputs:
-    hidden, weight, bias, target, reduction, label_smoothing, ignore_index, wanted = args
-    loss, *grads = _allocate(*args)
-    params = {
-        "hidden": hidden.contiguous(),
-        "weight": weight.contiguous(),
-        "bias": dense(bias),
-        "target": target.contiguous(),
-        "upstream": dense(upstream),
-        "tokens": hidden.shape[0],
-        "words": weight.shape[0],
-        "size": weight.shape[1],
-        "ignore_index": ignore_index,
-        "label_smoothing": label_smoothing,
-        "mean": reduction == "mean",
-        "losses": loss if reduction == "none" else loss.new_empty(hidden.shape[0]),
-        "total": None if reduction == "none" else loss,
-    }
-    for name, grad, want in zip(_LEAVES, grads, wanted, strict=True):
-        params[f"grad_{name}"] = grad if want else None
-    _kernel.run(hidden, params)
-    return loss, *grads
-
-
 def _check_backward_shapes(*args: Any) -> None:
     *inputs, grad, early = args
     _check_shapes(*inputs)
@@ -172,44 +149,6 @@ def _check_backward_shapes(*args: Any) -> None:
     for name, leaf, found in zip(_LEAVES, inputs[:3], early, strict=True):
         if leaf is not None:
             check_tensor(f"early {name}", found, leaf.shape, torch.float32, hidden.device)
-
-
-def _factors(grad: Tensor, target: Tensor, ignore_index: int) -> list[Any]:
-    """What to multiply each early gradient by; None where no factor will do."""
-    if grad.dim() == 0:
-        return [grad] * len(_LEAVES)
-    if _backend.on_gpu(grad):
-        return [None] * len(_LEAVES)
-    live = target != ignore_index
-    distinct = grad[live].unique_consecutive()
-    if len(distinct) == 1:
-        return [distinct[0]] * len(_LEAVES)
-    return [grad.where(live, 0)[:, None], None, None]
-
-
-def _scaled(early: Tensor, factor: Tensor, dtype: torch.dtype, overwrite: bool) -> Tensor:
-    if not overwrite or dtype != early.dtype:
-        return torch.mul(early, factor, out=early.new_empty(early.shape, dtype=dtype))
-    is_one = factor.dim() == 0 and not _backend.on_gpu(factor) and factor.item() == 1
-    return early if is_one else early.mul_(factor)
-
-
-def _run_backward(*args: Any, overwrite: bool = False) -> Outputs:
-    *inputs, needs, grad, early = args
-    hidden, _, _, target, _, _, ignore_index = inputs
-    factors = _factors(grad, target, ignore_index)
-    ready = [t is not None and f is not None for t, f in zip(early, factors, strict=True)]
-    late = [need and not done for need, done in zip(needs, ready, strict=True)]
-    if any(late):
-        found = _run(*inputs, late, upstream=grad.expand(hidden.shape[0]))[1:]
-    return tuple(
-        hidden.new_empty(0)
-        if not need
-        else found[i].to(hidden.dtype)
-        if late[i]
-        else _scaled(early[i], factors[i], hidden.dtype, overwrite)
-        for i, need in enumerate(needs)
-    )
 
 
 def _reference_backward(*args: Any) -> Outputs:
@@ -230,8 +169,11 @@ def _gradients(
     kept: Sequence[Any], options: Any, grads: Sequence[Any], needs: Sequence[bool]
 ) -> Outputs:
     args = (*kept[:4], *options, list(needs), grads[0], list(kept[4:]))
-    if may_overwrite_saved([grads[0], *kept]):
-        return _run_backward(*args, overwrite=True)
+    # The last pass to read the early gradients may scale them in place.
+    if not (torch.is_grad_enabled() or is_compiling() or backward_keeps_graph()) and (
+        found := _backward_in_place.call_eagerly(*args)
+    ):
+        return found
     return _backward(*args)
 
 
@@ -240,10 +182,11 @@ _ARGUMENTS = (
     "float label_smoothing, int ignore_index, bool[] gradients"
 )
 
+_BACKWARD = f"({_ARGUMENTS}, Tensor grad, Tensor?[] early) -> (Tensor, Tensor, Tensor)"
+
+_backward_in_place = NativeOp(f"vocab_cross_entropy_backward_in_place{_BACKWARD}")
 _backward = Op(
-    f"vocab_cross_entropy_backward({_ARGUMENTS}, Tensor grad, Tensor?[] early)"
-    " -> (Tensor, Tensor, Tensor)",
-    run=_run_backward,
+    f"vocab_cross_entropy_backward{_BACKWARD}",
     fake=lambda *args: _empty_gradients(args[:3], args[7], args[0].dtype),
     reference=_reference_backward,
     check_shapes=_check_backward_shapes,
@@ -253,7 +196,6 @@ _backward = Op(
 
 _forward = Op(
     f"vocab_cross_entropy({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
-    run=_run,
     fake=_allocate,
     reference=lambda *args: reference.vocab_cross_entropy(*args[:-1]),
     check_shapes=_check_shapes,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastrnn._torch_internals import assume
 from fastrnn.reference._precision import widened
 
 
@@ -57,7 +58,7 @@ def cross_entropy_over_beam(
         ends_here = was_live if step == len(scores) - 1 else fell_off
         # `advance` numbers the same candidates, but a compiler cannot know that.
         if torch.compiler.is_compiling():
-            torch._check(following.example.shape[0] == parent.shape[0])
+            assume(following.example.shape[0] == parent.shape[0])
         ending, fallen = ends_here[following.example].nonzero()[:, 0], fell_off.nonzero()[:, 0]
         path_scores += [prefix[ending], gold_score[fallen]]
         path_examples += [following.example[ending], fallen]

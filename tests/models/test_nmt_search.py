@@ -126,7 +126,7 @@ def test_the_gpu_schedule_gives_the_same_and_seldom_waits():
         fastrnn.backend("reference"),
         patch.object(stepping, "_backend", Mock(on_gpu=lambda tensor: True)),
         patch.object(search, "beam_step", wraps=search.beam_step) as steps,
-        patch.object(stepping, "pad", wraps=stepping.pad) as waits,
+        patch.object(stepping, "slots_and_offsets", wraps=stepping.slots_and_offsets) as waits,
     ):
         assert_same(model.translate(sources, 3, 30, 0.5), expected)
     assert 1 <= waits.call_count <= steps.call_count // 8
@@ -157,7 +157,7 @@ def test_a_translation_is_never_a_bare_space():
             found = super().advance(parents, tokens)
             return found and found.with_values(logits.expand(len(found.values), -1).contiguous())
 
-    with patch("fastrnn.models.nmt.model.stepper", Fixed):
+    with patch("fastrnn.models.nmt.model.Stepper", Fixed):
         assert model.translate([["a"]], 3, 5, 0, allow_empty=True)[0][0].tokens == []
         for width in (1, 3):
             (found,) = model.translate([["a"]], width, 5, 0)

@@ -3,8 +3,6 @@
 import os
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import import_module
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ import fastrnn
 from fastrnn import _backend
 from tests.support.arm import ArmExtension
 from tests.support.emulator import emulate
+from tests.support.libraries import host_as_gpu, using_cpu
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
@@ -39,15 +38,15 @@ class Backend:
             with fastrnn.backend("reference"):
                 yield self
         elif self.name == "emulated":
-            with patch.object(_backend, "on_gpu", lambda tensor: True), emulate():
+            with host_as_gpu(), emulate():
                 yield self
         elif self.name == "cuda":
             assert _backend.obstacle(self.device, needs_cuda_build=True) is None
             yield self
         else:
             name = self.name.removeprefix("cpu-")
-            extension = ArmExtension() if name == "arm" else import_module(f"fastrnn._cpu_{name}")
-            with patch.object(_backend, "cpu_extension", lambda: extension):
+            extension = ArmExtension() if name == "arm" else _backend.Kernels.named(f"_cpu_{name}")
+            with using_cpu(extension):
                 yield self
 
 

@@ -18,7 +18,7 @@ namespace {
 struct StepParams {
   const Args& args;
   int threads = args["threads"];
-  int64_t batch = args["batch"], width = args["width"], capacity = args["capacity"];
+  int64_t batch = args["batch"], width = args["width"], earlier_rows = args["earlier_rows"];
   int64_t words = args["words"], embed = args["embed"], hidden = args["hidden"];
   const int64_t *parents = args["parents"], *tokens = args["tokens"];  // [batch, width]
   const int64_t* earlier_offsets = args["earlier_offsets"];            // [batch + 1], of the rows.
@@ -30,9 +30,9 @@ struct StepParams {
   Elements bias_ih = floats("bias_ih"), bias_hh = floats("bias_hh");  // [4H]
   Elements weight_combine = floats("weight_combine");                 // [H, H]
   Elements weight_vocab = floats("weight_vocab");                     // [words, H]
-  const float* earlier = args["earlier"];                             // [capacity, 3H]: o, h and c.
+  const float* earlier = args["earlier"];  // [earlier_rows, 3H]: o, h and c.
   float* state = args["state"];
-  float* logits = args["logits"];  // [capacity, words]
+  float* logits = args["logits"];  // [rows, words]
 
   Elements floats(std::string_view name) const { return {args[name], DType::kFloat32}; }
 };
@@ -162,14 +162,13 @@ FASTRNN_KERNEL(decoder_step_forward) {
   for (int64_t i = 0; i < p.batch; ++i) {
     for (int64_t slot = i * p.width; slot < (i + 1) * p.width && p.tokens[slot] >= 0; ++slot) {
       const int64_t parent = p.earlier_offsets[i] + p.parents[slot];
-      require_in_bounds(0 <= parent && parent < p.capacity && p.tokens[slot] < p.words);
+      require_in_bounds(0 <= parent && parent < p.earlier_rows && p.tokens[slot] < p.words);
       parents.push_back(parent);
       tokens.push_back(p.tokens[slot]);
     }
     p.offsets[i + 1] = tokens.size();
   }
   const int64_t rows = tokens.size();
-  require_in_bounds(rows <= p.capacity);
   if (rows == 0) return 0;
 
   const Step step(p, std::move(parents), std::move(tokens));

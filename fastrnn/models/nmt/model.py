@@ -21,7 +21,7 @@ from fastrnn._validation import (
 from fastrnn.beams import Hypothesis, check_search
 from fastrnn.models.checkpoint import Saveable
 from fastrnn.models.nmt.search import batches, never_blank, search
-from fastrnn.models.nmt.stepping import Stepper, Weights, stepper
+from fastrnn.models.nmt.stepping import Stepper
 from fastrnn.models.vocab import PAD, START, Vocab, VocabEntry
 from fastrnn.modules import LSTM
 from fastrnn.ops.attention_decoder import attention_decoder
@@ -29,6 +29,7 @@ from fastrnn.ops.masked_softmax import masked_softmax
 from fastrnn.ops.rnn.forms import State
 from fastrnn.ops.vocab_cross_entropy import vocab_cross_entropy
 from fastrnn.ragged import Ragged
+from fastrnn.reference.decoder_step import Weights
 
 Sentence = Sequence[str]
 
@@ -184,7 +185,7 @@ class NMT(Saveable):
         tokens, queries = torch.tensor([START, *target], device=self.device).view(-1, 1, 1), []
         for token in tokens:
             decoder.advance(torch.zeros_like(token), token)
-            queries.append(decoder.state[:, 1].clone())
+            queries.append(decoder.hypotheses.state[:, 1])
         return linear(torch.cat(queries).to(decoder.keys.dtype), decoder.keys.values).softmax(1)
 
     # The course's own steps, on padded tensors.
@@ -302,7 +303,7 @@ class NMT(Saveable):
             weight_combine,
             self.target_vocab_projection.weight,
         )
-        return stepper(weights, keys, values, state, width)
+        return Stepper(weights, keys, values, state, width)
 
 
 def _indices(name: str, sentences: Iterable[Sentence], words: VocabEntry) -> list[list[int]]:

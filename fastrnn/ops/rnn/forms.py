@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing
 from torch.nn.utils.rnn import PackedSequence
 
 from fastrnn._saved_indices import private_indices
 from fastrnn._storage import check_storage
+from fastrnn._torch_internals import assert_on_device, is_tracing
 from fastrnn._validation import as_indices, as_lengths, check_floating, check_lengths, check_tensor
 from fastrnn.ops._inputs import check_same_indices, mask_on, step_bound
 from fastrnn.ops.rnn.rows import Rows
@@ -92,8 +92,8 @@ def describe_rows(
             batch = input.sorted_indices.shape[0]
         elif h0 is not None and torch.compiler.is_compiling():
             batch = h0.shape[1]
-            torch._assert_async(batch_sizes[0] == batch, "fastrnn: hx must have the input's batch")
-        elif _is_tracing():
+            assert_on_device(batch_sizes[0] == batch, "fastrnn: hx must have the input's batch")
+        elif is_tracing():
             batch = batch_sizes[0]  # type: ignore[assignment]
         else:
             batch = batch_sizes[0].item() if steps else 0  # type: ignore[assignment]
@@ -120,6 +120,11 @@ def given_states(cell: Cell, hx: Any) -> Sequence[Tensor]:
         if type(state) is not Tensor or not state.is_floating_point():
             check_floating(cell.states[i], state)
     return hx
+
+
+def as_hx(states: Sequence[Tensor]) -> Any:
+    """The reverse of `given_states`."""
+    return tuple(states) if len(states) == 2 else states[0] if states else None
 
 
 def first_states(

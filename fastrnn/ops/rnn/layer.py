@@ -10,10 +10,10 @@ from torch import Tensor
 from fastrnn import _backend
 from fastrnn._op import Gradient, Op, Outputs, reference_gradients
 from fastrnn._torch_internals import autograd_inside_an_op
-from fastrnn._validation import check_tensor, host_can_read
-from fastrnn.ops._buffers import dense, dense_as, empty_gradients, kernel_dtype
+from fastrnn._validation import check_tensor
+from fastrnn.ops._buffers import empty_gradients
 from fastrnn.ops._inputs import check_needs
-from fastrnn.ops.rnn.checks import check_shapes, check_values, check_values_and_cache
+from fastrnn.ops.rnn.checks import check_shapes, check_values_and_cache
 from fastrnn.ops.rnn.fallback import layer_without_kernels
 from fastrnn.reference import rnn as reference
 from fastrnn.reference.cells import CELLS, Cell
@@ -28,10 +28,6 @@ _ARGUMENTS = (
 _COUNT = len(Layer._fields)
 _FIRST_WEIGHT, _FIRST_SETTING = Layer._fields.index("weights"), Layer._fields.index("batch")
 _GRADIENTS = ("grad_out", "grad_cells", "grad_hn", "grad_cn")
-_LEAF_GRADIENTS = ("grad_x", "grad_h0", "grad_c0", "grad_peepholes")
-
-_forward_kernel = _backend.Kernel("rnn", "forward")
-_backward_kernel = _backend.Kernel("rnn", "backward")
 
 
 def _result_shapes(cell: Cell, layer: Layer) -> list[tuple[int, ...]]:
@@ -66,57 +62,6 @@ def _leaves(layer: Sequence[Any]) -> list[Any]:
     return [*layer[:_FIRST_WEIGHT], *layer[_FIRST_WEIGHT]]
 
 
-def kernel_params(cell: Cell, layer: Layer) -> dict[str, Any]:
-    """The layer with contiguous tensors, and the sizes that native code cannot read off them."""
-    x, weights, offsets = layer.x, layer.weights, layer.offsets
-    batch, steps = layer.batch, layer.steps
-    shape, (gates, input_size) = x.shape, weights[0].shape
-    rows = shape[0] * (shape[1] if len(shape) == 3 else 1)
-    if offsets is not None:
-        if batch == 0 and host_can_read(offsets):
-            check_values(layer)  # No GPU kernel will read the offsets.
-        if steps is None and _backend.on_gpu(x) and batch:
-            steps = max(int(offsets.diff().max()), 0)
-        steps = rows if steps is None else min(steps, rows)
-    batch_stride, time_stride = layer.strides
-    return {
-        "x": x.contiguous(),
-        "h0": dense(layer.h0),
-        "c0": dense(layer.c0),
-        "peepholes": dense(layer.peepholes),
-        "weights": [*map(dense, weights)],
-        "lengths": dense(layer.lengths),
-        "offsets": dense(offsets),
-        "batch_sizes": dense(layer.batch_sizes),
-        "resets": dense(layer.resets),
-        "state_mask": dense(layer.state_mask),
-        "batch": batch,
-        "steps": steps,
-        "rows": rows,
-        "batch_stride": batch_stride,
-        "time_stride": time_stride,
-        "input_size": input_size,
-        "hidden_size": gates // cell.gates,
-        "cell": cell.code,
-        "proj_size": weights[1].shape[1] if layer.projected else 0,
-        "directions": layer.directions,
-        "reverse": layer.reverse,
-        "cached_tokens": layer.cached_tokens,
-    }
-
-
-def _run(cell: Cell, *args: Any) -> Outputs:
-    layer = Layer._make(args)
-    out, cells, hn, cn, cache = results = _allocate(cell, layer)
-    params = kernel_params(cell, layer)
-    params["out"], params["hn"] = hn if layer.is_step else out, hn
-    params["cn"] = cn if cell.has_cell_state else None
-    params["cells"] = cells if layer.return_cells else None
-    params["cache"] = cache if layer.cached_tokens else None
-    _forward_kernel.run(layer.x, params)
-    return results
-
-
 def _check_backward_shapes(cell: Cell, *args: Any) -> None:
     layer, (cache, *grads, needs) = Layer(*args[:_COUNT]), args[_COUNT:]
     check_shapes(cell, layer)
@@ -125,21 +70,6 @@ def _check_backward_shapes(cell: Cell, *args: Any) -> None:
     for name, grad, shape in zip(_GRADIENTS, grads, shapes, strict=True):
         check_tensor(name, grad, shape, layer.x.dtype, layer.x.device)
     check_needs(_leaves(layer), needs)
-
-
-def _run_backward(cell: Cell, *args: Any) -> Outputs:
-    layer, (cache, *grads, needs) = Layer(*args[:_COUNT]), args[_COUNT:]
-    if layer.cached_tokens == 0:  # As in a module that was exported without gradients.
-        layer = layer._replace(cached_tokens=layer.x.shape[:-1].numel())
-        cache = _run(cell, *layer)[-1]
-    grads = _used_gradients(cell, layer, grads)
-    found = empty_gradients(_leaves(layer), needs, kernel_dtype(layer.x))
-    params = kernel_params(cell, layer)
-    params.update(zip(_GRADIENTS, map(dense, grads), strict=True))
-    params.update(zip(_LEAF_GRADIENTS, found, strict=False))
-    params.update(cache=cache.contiguous(), grad_weights=found[_FIRST_WEIGHT:])
-    _backward_kernel.run(layer.x, params)
-    return ([dense_as(grad, layer.x.dtype) for grad in found if grad is not None],)
 
 
 def _fake_backward(*args: Any) -> Outputs:
@@ -209,7 +139,6 @@ def _define(cell: Cell, name: str, capturable: bool) -> Op:
     backward = Op(
         f"{name}_backward({_ARGUMENTS}, Tensor cache, Tensor? grad_out, Tensor? grad_cells, "
         "Tensor? grad_hn, Tensor? grad_cn, bool[] needs) -> Tensor[]",
-        run=partial(_run_backward, cell),
         fake=_fake_backward,
         fallback=partial(_fallback_backward, cell),
         reference=partial(_reference_backward, cell),
@@ -218,10 +147,10 @@ def _define(cell: Cell, name: str, capturable: bool) -> Op:
         needs_cuda_build=True,
         cpu_only=cpu_only,
         capturable=capturable,
+        native=f"{cell.name}_layer_backward",
     )
     return Op(
         f"{name}({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-        run=partial(_run, cell),
         fallback=partial(_fallback, cell),
         fake=lambda *args: _allocate(cell, Layer(*args)),
         reference=lambda *args: (*reference.run_layer(cell, Layer(*args)), None),
@@ -231,6 +160,7 @@ def _define(cell: Cell, name: str, capturable: bool) -> Op:
         needs_cuda_build=True,
         cpu_only=cpu_only,
         capturable=capturable,
+        native=f"{cell.name}_layer",
     )
 
 

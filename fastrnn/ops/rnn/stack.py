@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
@@ -15,6 +14,7 @@ from fastrnn import _backend
 from fastrnn._op import autocast, autocasts, wants_reference
 from fastrnn._saved_indices import mark_private, private_indices
 from fastrnn._storage import check_storage, check_storages
+from fastrnn._torch_internals import is_tracing
 from fastrnn._validation import (
     Indices,
     as_indices,
@@ -28,6 +28,7 @@ from fastrnn.ops.rnn.checks import check_values
 from fastrnn.ops.rnn.fallback import on_torch
 from fastrnn.ops.rnn.forms import (
     Sequences,
+    as_hx,
     describe_rows,
     first_states,
     given_states,
@@ -37,6 +38,7 @@ from fastrnn.ops.rnn.forms import (
     reset_flags,
     tokens_of,
 )
+from fastrnn.ops.rnn.inference import infer
 from fastrnn.ops.rnn.layer import layer_in_graph, run_layer
 from fastrnn.ops.rnn.onnx_layer import onnx_layer
 from fastrnn.ops.rnn.rows import Rows
@@ -68,14 +70,23 @@ def run_stack(
     """`fastrnn.lstm` for any cell."""
     directions = 2 if bidirectional else 1
     _check_options(weights, directions, reverse, dropout, recurrent_dropout, peepholes)
+    if not training:
+        dropout = recurrent_dropout = 0.0
+    plain = not (dropout or recurrent_dropout or peepholes or return_cells or is_dynamo_compiling())
+    # Most calls that need gradients show it here. The native code finds the rest.
+    if plain := plain and not (torch.is_grad_enabled() and weights[0][1].requires_grad):  # type: ignore[union-attr]
+        flat = weights[0] if len(weights) == 1 else [w for group in weights for w in group]
+        stack = (flat, len(weights) // directions, directions, bidirectional or reverse)
+        if type(input) is Tensor and (
+            inferred := infer(cell, input, hx, *stack, batch_first, False, lengths, resets)
+        ):
+            return inferred
     x = tokens_of(input)
     check_floating("input", x)
     unbatched = isinstance(input, Tensor) and x.dim() == 2
     flags = None if resets is None else reset_flags(resets, input, x)
-    if not training:
-        dropout = recurrent_dropout = 0.0
     compiling = is_compiling()
-    tracing = not compiling and _is_tracing()
+    tracing = not compiling and is_tracing()
     to_torch = (
         not compiling
         and (tracing or _backend.prefers_torch(x, cell.cpu_only(has_projection(weights[0]))))
@@ -102,6 +113,13 @@ def run_stack(
         found = on_torch(cell, rows, first, weights, directions, reverse, dropout)
         if found is None and lengths is not None:
             rows = rows._replace(lengths=as_lengths(lengths, rows.steps or 0, x.device))
+    elif plain and (
+        inferred := infer(
+            cell, rows.x, as_hx(states), *stack, rows.batch_first, False, rows.lengths, flags,
+            rows.offsets, rows.batch_sizes, rows.steps,
+        )
+    ):  # fmt: skip
+        found = inferred[0], *given_states(cell, inferred[1])
     if found is not None:
         x, cells, states = found[0], None, found[1:]
     else:
@@ -119,7 +137,7 @@ def run_stack(
         states = [state.squeeze(1) for state in states]
     elif isinstance(input, PackedSequence):
         states = reordered(states, input, "unsorted_indices")
-    output, last = in_form_of(input, x), tuple(states) if len(states) == 2 else states[0]
+    output, last = in_form_of(input, x), as_hx(states)
     return (output, last, in_form_of(input, cells)) if return_cells else (output, last)
 
 
@@ -127,7 +145,7 @@ def _torch_can_run(
     input: Sequences, x: Tensor, weights: Weights, lengths: Any, reverse: bool
 ) -> bool:
     """Whether torch's op should take these rows, in a call whose options torch's module has."""
-    tracing = _is_tracing()
+    tracing = is_tracing()
     if wants_reference() or weights[0][0] is None:
         return False
     if lengths is None and not reverse and not isinstance(input, Ragged):

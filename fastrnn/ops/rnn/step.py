@@ -5,16 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing
 from torch.compiler import is_compiling
 from torch.nn.functional import pad
 
 from fastrnn import _backend
 from fastrnn._op import autocasts, wants_reference
 from fastrnn._storage import any_freed, check_storages, check_storages_in_backward
+from fastrnn._torch_internals import is_tracing
 from fastrnn._validation import check_floating, check_tensor
 from fastrnn.ops.rnn.checks import check_shapes
-from fastrnn.ops.rnn.forms import given_states, needs_gradient
+from fastrnn.ops.rnn.forms import as_hx, given_states, needs_gradient
+from fastrnn.ops.rnn.inference import infer
 from fastrnn.ops.rnn.layer import LAYER_OPS
 from fastrnn.reference._precision import without_autocast
 from fastrnn.reference.cells import Cell
@@ -23,6 +24,9 @@ from fastrnn.reference.rnn import Layer
 
 def run_step(cell: Cell, x: Tensor, weights: list[Tensor], hx: Any) -> Any:
     """The state after `hx`: h, or (h, c). `x` is [B, I] or [I], and `weights` are one layer's."""
+    trains = torch.is_grad_enabled() and weights[1].requires_grad
+    if not trains and (inferred := infer(cell, x, hx, weights, one_step=True)):
+        return inferred[1]
     states = given_states(cell, hx)
     if type(x) is not Tensor:
         check_floating("input", x)
@@ -30,7 +34,7 @@ def run_step(cell: Cell, x: Tensor, weights: list[Tensor], hx: Any) -> Any:
         return _unbatched(cell, x, weights, states)
     if autocasts(x):
         return _in_the_weights_dtype(cell, x, weights, states)
-    foreign_graph = _backend.exporting_to_onnx() if is_compiling() else _is_tracing()
+    foreign_graph = _backend.exporting_to_onnx() if is_compiling() else is_tracing()
     if not foreign_graph and weights[0].numel() == 0:  # The op would take `x` as preprojected.
         return run_step(cell, *_with_a_zero_input(x, weights), hx)
     h0, c0 = (*states, None, None)[:2]
@@ -48,17 +52,13 @@ def run_step(cell: Cell, x: Tensor, weights: list[Tensor], hx: Any) -> Any:
     return results[2:4] if len(cell.states) == 2 else results[2]
 
 
-def _as_hx(states: Sequence[Tensor]) -> Any:
-    return tuple(states) if len(states) == 2 else states[0] if states else None
-
-
 def _unbatched(cell: Cell, x: Tensor, weights: list[Tensor], states: Sequence[Tensor]) -> Any:
     if x.dim() != 1:
         raise ValueError(f"input must have 1 or 2 axes, got shape {list(x.shape)}")
     for name, state in zip(cell.states, states, strict=False):
         check_tensor(name, state, (None,), state.dtype, state.device)
-    found = run_step(cell, x.unsqueeze(0), weights, _as_hx([s.unsqueeze(0) for s in states]))
-    return _as_hx([state.squeeze(0) for state in given_states(cell, found)])
+    found = run_step(cell, x.unsqueeze(0), weights, as_hx([s.unsqueeze(0) for s in states]))
+    return as_hx([state.squeeze(0) for state in given_states(cell, found)])
 
 
 def _with_a_zero_input(x: Tensor, weights: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -77,11 +77,11 @@ def _in_the_weights_dtype(
     dtype = weights[0].dtype
     x, *states = [t.to(dtype) if t.dtype in _backend.KERNEL_DTYPES else t for t in (x, *states)]
     with without_autocast(x):
-        return run_step(cell, x, weights, _as_hx(states))
+        return run_step(cell, x, weights, as_hx(states))
 
 
 def _on_torch(cell: Cell, step: Layer, states: Sequence[Tensor]) -> Any:
-    x, weights, tracing = step.x, step.weights, not is_compiling() and _is_tracing()
+    x, weights, tracing = step.x, step.weights, not is_compiling() and is_tracing()
     if not tracing:  # There sizes are tensors, and comparing one gives a warning.
         check_shapes(cell, step)
     named = {}
@@ -92,7 +92,7 @@ def _on_torch(cell: Cell, step: Layer, states: Sequence[Tensor]) -> Any:
         named.update(zip(cell.states, states, strict=False), input=x)
         check_storages(named)
     states = states or [x.new_zeros(step.batch, weights[1].shape[1])] * len(cell.states)
-    found = getattr(torch, f"{cell.name}_cell")(x, _as_hx(states), *weights)
+    found = getattr(torch, f"{cell.name}_cell")(x, as_hx(states), *weights)
     if named:
         check_storages_in_backward(given_states(cell, found), named)
     return found

@@ -11,13 +11,12 @@ import threading
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from itertools import count, takewhile
-from unittest.mock import patch
 
 import torch
 
 from fastrnn._comparison import tensors_in
-from fastrnn.kernels import cuda
 from tests.support.emulator.build import LIBRARY, native
+from tests.support.libraries import using_cuda
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Emulator:
 def emulate(card="H100", seed=0, omit=-1):
     """Within this context, calls into the CUDA extension run on an `Emulator`, which it yields."""
     emulator = Emulator(CARDS.get(card, card), seed, omit)
-    with patch.object(cuda, "extension", lambda: emulator):
+    with using_cuda(emulator):
         yield emulator
 
 

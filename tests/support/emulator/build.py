@@ -4,28 +4,21 @@ import fcntl
 import os
 import shlex
 import subprocess
-import sysconfig
 from functools import cache
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
 import ninja
-import pybind11
 
+from fastrnn._backend import Kernels
 from tests.support import ROOT
 
 HERE = Path(__file__).parent
-FOLDER = ROOT / "build" / f"emulator-{sysconfig.get_config_var('SOABI')}"
+FOLDER = ROOT / "build" / "emulator"
 LIBRARY = FOLDER / "_emulated.so"
 
 # This folder comes first, so that its cuda/runtime/device.cuh is the one found.
 FLAGS = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-Wall", f"-I{HERE}", f"-I{ROOT / 'csrc'}"]
 RUNTIME_FLAGS = ["-O3"]
-BINDING_FLAGS = [
-    "-DFASTRNN_MODULE=_emulated",
-    f"-I{pybind11.get_include()}",
-    f"-I{sysconfig.get_path('include')}",
-]
 KERNEL_FLAGS = ["-x", "c++", "-O1", "-g1", "-fno-strict-aliasing", "-Wno-unknown-pragmas"]
 if "-fsanitize=address" in os.environ.get("CXXFLAGS", ""):
     # It cannot be combined with the hooks of memory.cpp, nor follow a fiber from stack to stack.
@@ -38,7 +31,7 @@ def describe(writer):
     # The linker keeps an inline function's first copy, and the runtime needs one without hooks.
     sources = {
         **dict.fromkeys(sorted(HERE.glob("*.cpp")), RUNTIME_FLAGS),
-        ROOT / "csrc/common/bindings.cpp": BINDING_FLAGS,
+        ROOT / "csrc/common/library.cpp": RUNTIME_FLAGS,
         **dict.fromkeys(sorted([*ROOT.glob("csrc/cuda/*/*.cu"), *HERE.glob("*.cu")]), KERNEL_FLAGS),
     }
     compiler = ninja.escape(f"g++ {shlex.join(FLAGS)} {os.environ.get('CXXFLAGS', '')}")
@@ -65,7 +58,4 @@ def compile_library():
 def native():
     """The emulated extension, brought up to date on first use."""
     compile_library()
-    spec = spec_from_file_location("_emulated", LIBRARY)
-    module = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    return Kernels(str(LIBRARY))

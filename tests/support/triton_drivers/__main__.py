@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from fastrnn import _backend
+from tests.support.libraries import host_as_gpu
 
 # The shared memory that one block may have, by compute capability. Triton lays it out alike for all
 # of 8.x, so 8.0 stands for them, with the limit of the smallest.
@@ -69,7 +70,7 @@ def main(name):
 
     with (
         patch.object(JITFunction, "run", compile_only),
-        patch.object(_backend, "on_gpu", lambda tensor: True),
+        host_as_gpu(),
     ):
         for dtype in _backend.KERNEL_DTYPES:
             import_module(f"tests.support.triton_drivers.{name}").drive(dtype)

@@ -1,0 +1,63 @@
+"""An op's native side, which checks its arguments, allocates and launches in one call."""
+
+import re
+from ast import literal_eval
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from fastrnn import _backend
+
+# As `Kind` in csrc/torch/python.h.
+_KINDS = {"Tensor": "T", "int": "i", "SymInt": "i", "bool": "b", "float": "f", "str": "s"}
+_PARAMETER = re.compile(r"(\w+)(\??)(\[\])?(?: (\w+))?(?:=(.+))?")
+
+
+class Parameter(NamedTuple):
+    name: str
+    kind: str  # A letter, then "?" if it may be None, then "*" if it is a list of such.
+    default: Any
+
+
+def _parameters(listing: str) -> list[Parameter]:
+    found = []
+    for item in listing.strip("()").split(", "):
+        kind, optional, many, name, default = _PARAMETER.fullmatch(item).groups()  # type: ignore[union-attr]
+        letters = _KINDS[kind] + optional + "*" * bool(many)
+        found.append(Parameter(name, letters, default and literal_eval(default)))
+    return found
+
+
+def _decline(*args: Any) -> None:
+    return None
+
+
+class NativeOp:
+    """`FASTRNN_OP(name)` in csrc/torch/ops/, for a schema in torch's notation.
+
+    `call` takes every argument by position. It returns the results as a tuple, or None if there is
+    no kernel for the call or an argument is invalid.
+
+    `call_eagerly` also returns None whenever skipping torch's dispatcher would be noticed, or would
+    misread a tensor, and when the reference was asked for. It returns True if all that stands in
+    its way is a tensor that needs a gradient. Dynamo cannot trace either.
+
+    explain: raises the error for arguments that the op declined in a compiled graph.
+    """
+
+    def __init__(self, schema: str, explain: Callable[..., NoReturn] | None = None) -> None:
+        name, arguments, results = re.split(r"\(|\) -> \(?", schema)
+        self.parameters = _parameters(arguments)
+        self.call: Callable[..., Any] = _decline
+        self.call_eagerly: Callable[..., Any] = _decline
+        self._binding = None
+        try:
+            native = _backend.native()
+        except ImportError:  # `_backend.obstacle` reports it.
+            return
+        kinds = ("".join(p.kind for p in each) for each in (self.parameters, _parameters(results)))
+        self._binding, self.call_eagerly, self.call = native.bind(name, *kinds, explain)
+
+    def register(self, namespace: str, name: str) -> None:
+        """Makes this the CPU and CUDA kernel of a dispatcher's op that has the same schema."""
+        if self._binding is not None:
+            _backend.native().register(self._binding, namespace, name)
