@@ -26,7 +26,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from fastrnn import _backend
 from fastrnn._flops import count_flops
 from fastrnn._native_op import NativeOp
-from fastrnn._saved_indices import private_indices
+from fastrnn._saved_indices import copy_small_indices, private_indices
 from fastrnn._storage import any_freed, check_storages, check_storages_in_backward
 from fastrnn._torch_internals import (
     FunctionalTensorMode,
@@ -66,9 +66,10 @@ class Gradient:
     save: Callable[[Sequence[Any], Outputs], tuple[Sequence[Tensor | None], Any]]
     backward: Callable[[Sequence[Any], Any, Sequence[Any], Sequence[bool]], Sequence[Tensor | None]]
 
-    def keep(self, ctx: Any, inputs: Sequence[Any], results: Outputs) -> None:
+    def keep(self, ctx: Any, inputs: Sequence[Any], results: Outputs, plain: bool = False) -> None:
         tensors, ctx.rest = self.save(inputs, results)
-        ctx.save_for_backward(*private_indices(tensors))
+        copied = plain and copy_small_indices(tensors)
+        ctx.save_for_backward(*(copied[0] if copied else private_indices(tensors)))
         if len(results) > self.outputs:
             ctx.mark_non_differentiable(*results[self.outputs :])
         ctx.set_materialize_grads(False)
@@ -365,7 +366,7 @@ def _eager_function(op: Op, gradient: Gradient) -> Any:
     # With a separate setup_context, `apply` would inspect the signature on every call.
     def forward(ctx: Any, args: Sequence[Any], *leaves: Tensor | None) -> Outputs:
         results = call(*args) or op.explain(*args)
-        gradient.keep(ctx, args, results)
+        gradient.keep(ctx, args, results, True)
         return results
 
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:

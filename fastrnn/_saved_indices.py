@@ -47,6 +47,9 @@ torch.library.register_vmap(
     _opaque_copy, lambda _, dims, tensor: (_opaque_copy(tensor), dims[0]), lib=_library
 )
 
+# A quicker `private_indices` for plain tensors. It declines large indices, and those on a GPU.
+copy_small_indices = NativeOp("copy_small_indices(Tensor?[] tensors) -> Tensor?[]").call
+
 
 def mark_private(tensor: Tensor) -> Tensor:
     """Records that `tensor` is new, and will never be handed to a caller."""
