@@ -19,6 +19,10 @@ inline bool packing_pays(int64_t rows, int64_t k_size) {
   return rows > kFewRows && 7 * rows > k_size;
 }
 
+inline bool prefers_dots(int64_t rows, int64_t k_size) {
+  return rows < kManyRows && !packing_pays(rows, k_size);
+}
+
 // Otherwise the compiler loads a vector again for each use, and loads bound the loop.
 FASTRNN_INLINE Vec in_register(Vec v) {
 #ifdef __x86_64__
@@ -90,14 +94,10 @@ void multiply_by_dots(int64_t rows, int64_t columns, int64_t k_size, const ByRow
   const int height = rows <= kTileRows ? rows : ceil_div(rows, ceil_div(rows, kTileRows));
   for (int64_t j = 0; j < columns; j += kLanes) {
     const int width = std::min<int64_t>(columns - j, kLanes);
-    const auto* spare = b.column(j);
-    const auto column = [&](int lane) {
-      const auto* found = lane < width ? b.column(j + lane) : nullptr;
-      return found ? found : spare;
-    };
+    const auto column = [&](int lane) { return b.column(j + std::min(lane, width - 1)); };
     Vec totals[kManyRows];
-    if (rows == 1) {
-      dot_tile<1>(width, factors, column, k_size, totals);
+    if (rows == 1 && width == kLanes) {
+      dot_tile<1>(kLanes, factors, [&](int lane) { return b.column(j + lane); }, k_size, totals);
     } else {
       for (int lane = 0; lane < kLanes; ++lane) entries[lane] = column(lane);
       for (int i = 0; i < rows; i += height) {

@@ -77,9 +77,9 @@ float* packing_space() {
   return space;
 }
 
-void multiply_tile(const Tile& tile, const float* panel, int64_t k_size, int64_t column,
-                   int width) {
-  const int stride = round_up(width, kLanes), most = widest(tile.rows) * kLanes;
+void multiply_tile(const Tile& tile, const float* panel, int64_t stride, int64_t k_size,
+                   int64_t column, int width) {
+  const int most = widest(tile.rows) * kLanes;
   const auto& tiles = tile.bfloat16_dot ? kFixedTiles<kHasBFloat16Dot> : kFixedTiles<false>;
   for (int done = 0; done < width; done += most) {
     const int part = std::min(width - done, most);

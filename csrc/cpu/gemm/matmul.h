@@ -28,8 +28,15 @@ struct Tile {
 };
 
 // out[row][column + j] = addend[row][column + j] + sum over k < k_size of a[row][k] *
-// panel[k][j], for j < width <= kPanel. The panel's rows are round_up(width, kLanes) floats apart.
-void multiply_tile(const Tile& tile, const float* panel, int64_t k_size, int64_t column, int width);
+// panel[k][j], for j < width <= kPanel. The panel's rows hold whole vectors, `stride` floats apart.
+void multiply_tile(const Tile& tile, const float* panel, int64_t stride, int64_t k_size,
+                   int64_t column, int width);
+
+// The same for a packed panel, whose rows have no gaps.
+FASTRNN_INLINE void multiply_tile(const Tile& tile, const float* panel, int64_t k_size,
+                                  int64_t column, int width) {
+  multiply_tile(tile, panel, round_up(width, kLanes), k_size, column, width);
+}
 
 // As `partition`, dividing only between whole vectors, or at multiples of a larger `grain`.
 FASTRNN_INLINE Range partition_vectors(int64_t count, int64_t part, int64_t parts,
@@ -129,21 +136,10 @@ Strided<First> strided(const Strided<First>& a) {
 constexpr int64_t kPackingFloats = kLanes * 4096;
 float* packing_space();
 
-// out(i)[j] = addend(i)[j] + sum over k of a(i, k) * b(k, j), for i < rows, j < columns and
-// k < k_size. `a` is ByRows or Strided, and `b` is ByRows or ByColumns. `addend` may be
-// `out`, or no_addend. Nothing outside these ranges is read or written.
+// As `multiply`, packing B a block of panels at a time.
 template <class A, class B, class Out, class Addend>
-void multiply(int64_t rows, int64_t columns, int64_t k_size, const A& a, const B& b, Out out,
-              Addend addend) {
-  if (rows == 0) return;
-  if constexpr (requires {
-                  a.row;
-                  b.column;
-                } && !kHoldsPairs<B>) {
-    if (rows < kManyRows && !packing_pays(rows, k_size)) {
-      return multiply_by_dots(rows, columns, k_size, a, b, out, addend);
-    }
-  }
+void multiply_by_panels(int64_t rows, int64_t columns, int64_t k_size, const A& a, const B& b,
+                        Out out, Addend addend) {
   constexpr int64_t kMostPanels = 32;
   float* const packed = packing_space();
   const int64_t panels = panel_count(columns), k_blocks = k_block_count(k_size);
@@ -165,6 +161,23 @@ void multiply(int64_t rows, int64_t columns, int64_t k_size, const A& a, const B
       });
     }
   }
+}
+
+// out(i)[j] = addend(i)[j] + sum over k of a(i, k) * b(k, j), for i < rows, j < columns and
+// k < k_size. `a` is ByRows or Strided, and `b` is ByRows or ByColumns. `addend` may be `out`, or
+// no_addend. Nothing outside these ranges is read or written.
+template <class A, class B, class Out, class Addend>
+void multiply(int64_t rows, int64_t columns, int64_t k_size, const A& a, const B& b, Out out,
+              Addend addend) {
+  if (rows == 0) return;
+  if constexpr (requires {
+                  a.row;
+                  b.column;
+                } && !kHoldsPairs<B>) {
+    if (prefers_dots(rows, k_size))
+      return multiply_by_dots(rows, columns, k_size, a, b, out, addend);
+  }
+  multiply_by_panels(rows, columns, k_size, a, b, out, addend);
 }
 
 // The same in bfloat16, if `bfloat16_dot`. Dot products read each weight once, and gain nothing by

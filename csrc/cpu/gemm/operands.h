@@ -16,8 +16,7 @@ struct ByRows {
   Row row;
 };
 
-// A matrix whose entry (i, j) is column(j)[i]. A null column, which never starts a vector,
-// gives results of no meaning.
+// A matrix whose entry (i, j) is column(j)[i]. When it is packed, a null column counts as zeros.
 template <class Column>
 struct ByColumns {
   Column column;

@@ -1,5 +1,7 @@
 #include "cpu/rnn/gradient_sums.h"
 
+#include "cpu/gemm/thin_matmuls.h"
+
 namespace fastrnn {
 
 void WeightGradient::prepare(int64_t tokens) const {
@@ -22,6 +24,15 @@ void WeightGradient::add(float* sum, bool fresh, int64_t tokens, int64_t width, 
   const auto earlier = [=](int64_t i) { return fresh ? nullptr : out(i); };
   b.visit([&]<class T>(const T* data) {
     const ByRows rows{Matrix<const T>{data, b_stride, picks}};
+    if constexpr (std::is_same_v<T, float>) {
+      if (tokens <= kMostOuterProducts) {
+        for (int64_t first = units.begin; first < gates * hidden; first += hidden) {
+          sum_few_outer_products(size, width, tokens, {dz.data + first, dz.stride}, rows.row,
+                                 {sum + first * width, width}, !fresh);
+        }
+        return;
+      }
+    }
     if constexpr (kMayPair<ByRows<Matrix<const T>>>) {
       if (pairs.data) {
         return multiply(gates * size, width, pair_count(tokens),
