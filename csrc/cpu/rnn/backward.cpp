@@ -164,7 +164,14 @@ class alignas(64) Backward : TeamMember {
   template <class Cell>
   [[gnu::noinline]] void differentiate_cells(const Wave& wave, const Step& step) {
     const Cells<Cell> cells = own_cells<Cell>();
-    for (int64_t i = 0; i < step.running; ++i) differentiate_token(cells, wave, step, i);
+    const bool prefetches = worth_prefetching();
+    for (int64_t i = 0; i < step.running; ++i) {
+      if (const int64_t later = i + kRowsAhead; prefetches && later < step.running) {
+        if (step.number) prefetch_cache<Cell>(wave, later, step.number - 1);
+        prefetch_output(p_.grad_out, step.first_token + later);
+      }
+      differentiate_token(cells, wave, step, i);
+    }
   }
 
   // Writes the token's dz, and the h that it started from or, with a projection, its m.

@@ -144,9 +144,14 @@ class alignas(64) Forward : TeamMember {
   [[gnu::noinline]] void run_cells(const Wave& wave, const Step& step, Range rows,
                                    Matrix<const float> recurrent) {
     const Cells<Cell> cells = own_cells<Cell>();
+    const bool prefetches = worth_prefetching();
     const Matrix<float> outputs =
         (p_.proj_size ? m_ : h_before(step.number + 1)).from(0, units_.begin);
     for (int64_t i = rows.begin; i < rows.end; ++i) {
+      if (prefetches) {
+        prefetch_output(p_.out, step.first_token + i);
+        if (i + kRowsAhead < step.running) prefetch_cache<Cell>(wave, i + kRowsAhead, step.number);
+      }
       const float *z = z_(step.first_token + i), *apart = recurrent(i - rows.begin);
       const auto slots = [&](int64_t own) __attribute__((always_inline)) {
         auto sums = cells.slots_of([&](int gate) { return load(z + weights_.column(gate, own)); });

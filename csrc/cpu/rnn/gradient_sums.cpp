@@ -3,6 +3,34 @@
 #include "cpu/gemm/thin_matmuls.h"
 
 namespace fastrnn {
+namespace {
+
+constexpr int64_t kNarrow = kLanes / 2, kMostTokens = kChunkTokens + kWaveSequences;
+
+// For a b of at most kNarrow columns, which would leave most lanes idle: finds dW^T = b^T dz.
+template <class T>
+void add_narrow(const WeightGradient& gradient, float* sum, bool fresh, int64_t tokens,
+                int64_t width, Matrix<const T> b) {
+  float transposed[kNarrow][kMostTokens], terms[kNarrow][kPanel];
+  for (int64_t token = 0; token < tokens; ++token) {
+    for (int64_t j = 0; j < width; ++j) transposed[j][token] = widen(b(token)[j]);
+  }
+  for (int gate = 0; gate < gradient.gates; ++gate) {
+    for (int64_t unit = gradient.units.begin; unit < gradient.units.end; unit += kPanel) {
+      const int64_t first = gate * gradient.hidden + unit;
+      const int64_t count = std::min<int64_t>(gradient.units.end - unit, kPanel);
+      // dz's rows are padded, so whole vectors can be read from anywhere in them.
+      multiply_in_place(width, round_up(count, kLanes), tokens, {transposed[0], kMostTokens},
+                        {gradient.dz.data + first, gradient.dz.stride}, {terms[0], kPanel}, {});
+      for (int64_t i = 0; i < count; ++i) {
+        float* row = sum + (first + i) * width;
+        for (int64_t j = 0; j < width; ++j) row[j] = terms[j][i] + (fresh ? 0 : row[j]);
+      }
+    }
+  }
+}
+
+}  // namespace
 
 void WeightGradient::prepare(int64_t tokens) const {
   if constexpr (kHasBFloat16Dot) {
@@ -24,6 +52,9 @@ void WeightGradient::add(float* sum, bool fresh, int64_t tokens, int64_t width, 
   const auto earlier = [=](int64_t i) { return fresh ? nullptr : out(i); };
   b.visit([&]<class T>(const T* data) {
     const ByRows rows{Matrix<const T>{data, b_stride, picks}};
+    if (width <= kNarrow && tokens >= kManyRows) {
+      return add_narrow(*this, sum, fresh, tokens, width, rows.row);
+    }
     if constexpr (std::is_same_v<T, float>) {
       if (tokens <= kMostOuterProducts) {
         for (int64_t first = units.begin; first < gates * hidden; first += hidden) {

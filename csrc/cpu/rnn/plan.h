@@ -46,7 +46,8 @@ inline double estimate_cycles(const RnnWork& work, const RnnPlan& plan) {
 
   const double matmul = tokens * state_weights / 2, stream = steps * state_weights * load_cycles;
   double cycles = std::max(matmul, stream) + 0.25 * std::min(matmul, stream);
-  cycles += tokens * (input_weights / 2 + vectors * work.gates * kGateCycles) + 5 * weights;
+  cycles += tokens * (input_weights / 2 + vectors * work.gates * kGateCycles);
+  cycles += (steps > 1 ? 5 : 2) * weights;  // To pack them, or for one step to read them.
   if (work.backward) cycles += tokens * weights / 2;
   if (work.backward && work.sums_by_group) cycles += (plan.groups > 1 ? 10 : 4) * weights;
   if (plan.members > 1) {

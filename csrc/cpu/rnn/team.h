@@ -20,6 +20,11 @@ inline Matrix<float> take_vectors(Arena& arena, int64_t rows, int64_t width) {
   return {arena.take<float>(rows * round_up(width, kLanes)), round_up(width, kLanes)};
 }
 
+FASTRNN_INLINE void prefetch(const void* data, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += 64)
+    __builtin_prefetch(static_cast<const char*>(data) + at, 0, 2);
+}
+
 // Copies `count` entries, or zeros if `from` is null, into whole vectors.
 template <class Row>
 FASTRNN_INLINE void fill_vectors(float* to, Row from, int64_t count) {
@@ -116,6 +121,29 @@ class TeamMember {
     if (!in_.cache) return nullptr;
     const int64_t index = sequences_.cache_index(wave.position(i), step);
     return in_.cache + (direction_ * in_.cached_tokens + index) * in_.cache_stride + first;
+  }
+
+  // Short rows of a large cache or output defeat the processor's prefetchers. So while it is on one
+  // sequence, a cell loop fetches the rows of a later one.
+  bool worth_prefetching() const {
+    constexpr int64_t kShortRow = 128, kLargeOutput = 1 << 18;
+    return units_.size() <= kShortRow && sequences_.tokens() * hidden_ >= kLargeOutput;
+  }
+
+  static constexpr int64_t kRowsAhead = 4;
+
+  template <class Cell>
+  FASTRNN_INLINE void prefetch_cache(const Wave& wave, int64_t i, int64_t step) const {
+    const float* row = cache_row(wave, i, step, units_.begin);
+    for (int part = 0; row && part <= Cell::kSavedSlots; ++part) {
+      prefetch(row + part * hidden_, units_.size() * sizeof(float));
+    }
+  }
+
+  FASTRNN_INLINE void prefetch_output(Elements data, int64_t token) const {
+    if (!data) return;
+    prefetch(token_row(data, in_.output_size, token, outputs_.begin).as<char>(),
+             data.bytes(outputs_.size()));
   }
 
   // Where this member's part of a projected h starts in a row of the cache.
