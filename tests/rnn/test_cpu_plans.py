@@ -7,7 +7,7 @@ from fastrnn._backend import cpu_extension
 from fastrnn._comparison import verify
 from tests.support.layers import layer_case, masked_case, spread
 
-LENGTHS = spread(11, 6)
+LENGTHS = spread(15, 5)
 LSTM_EXTRAS = {"resets": True, "peepholes": True, "return_cells": True}
 CASES = {
     "lstm": layer_case("lstm", "", 40, 53, LENGTHS, **LSTM_EXTRAS),
@@ -16,7 +16,7 @@ CASES = {
     "gru": layer_case("gru", "", 40, 53, LENGTHS, "ragged", resets=True),
     "gru-step": layer_case("gru", "", 40, 53, [1, 1], "dense", directions=1),
     "gru-preprojected": layer_case("gru", "", 2 * 3 * 53, 53, LENGTHS, preprojected=True),
-    "rnn": layer_case("rnn_tanh", "", 40, 53, LENGTHS, state=False),
+    "rnn": layer_case("rnn_tanh", "", 2, 53, LENGTHS, state=False),
 }
 MASKED = {
     "gru": masked_case("gru", ""),

@@ -180,8 +180,7 @@ void multiply(int64_t rows, int64_t columns, int64_t k_size, const A& a, const B
   multiply_by_panels(rows, columns, k_size, a, b, out, addend);
 }
 
-// The same in bfloat16, if `bfloat16_dot`. Dot products read each weight once, and gain nothing by
-// that.
+// The same by the bfloat16 dot, if asked. A few rows read each weight once, and gain nothing by it.
 template <class Row, class B, class Out, class Addend>
 void multiply(bool bfloat16_dot, int64_t rows, int64_t columns, int64_t k_size,
               const ByRows<Row>& a, const B& b, Out out, Addend addend) {

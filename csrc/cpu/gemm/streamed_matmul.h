@@ -22,8 +22,7 @@ void pack_whole_panel(bool bfloat16_dot, const B& b, int64_t k_size, Range colum
   pack_panel(b, {0, k_size}, columns, panel);
 }
 
-// Calls body(a), with A in pairs if `bfloat16_dot`. A Strided one
-// must hold its pairs already.
+// Calls body(a), with A in pairs if `bfloat16_dot`. A Strided A must hold its pairs already.
 template <class A, class Body>
 void with_a(bool bfloat16_dot, const A& a, int64_t k_size, Body body) {
   if constexpr (kMayPair<A> && requires { a.row; }) {

@@ -20,6 +20,7 @@ CASES = [
     # The update gate carries such a state on, where an LSTM's h is within 1 after a step.
     gru_case("large-state", 4, 9, MIXED, state_scale=8),
     gru_case("huge-state", 4, 9, MIXED, state_scale=50, recurrent_scale=0.02),
+    gru_case("nearly-empty-wave", 9, 17, [2] * 74 + [0] * 72, large=True),
     gru_case("many-short", 50, 64, spread(700, 9), "ragged", resets=True, large=True),
     gru_case("long", 8, 32, [1500, 900], large=True),
     gru_case("hidden-300", 70, 300, spread(37, 40), layers=2, large=True),
