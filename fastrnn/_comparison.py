@@ -13,8 +13,8 @@ from fastrnn._torch_internals import pytree
 # The largest error allowed in a tensor, as a share of its largest reference entry.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
-# A tensor of nearly cancelled sums still carries the rounding error of its terms.
-_SMALLEST_SCALE = 0.1
+# A sum that cancels keeps the rounding error of its terms, up to this many units in the last place.
+_ROUNDINGS = 4
 
 
 @contextmanager
@@ -27,8 +27,8 @@ def fp32_precision(switch: Any, value: str) -> Iterator[None]:
         switch.fp32_precision = before
 
 
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """The largest difference over the largest expected entry.
+def relative_error(actual: Tensor, expected: Tensor, slack: float = 0.0) -> float:
+    """The largest difference, less `slack`, over the largest expected entry, however small.
 
     It is infinite if shapes, integers, or the places of NaN and infinity differ.
     """
@@ -39,8 +39,31 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
         return 0.0 if torch.equal(actual, expected) else torch.inf
     same = (actual == expected) | (actual.isnan() & expected.isnan())
     difference = (actual.double() - expected).abs().masked_fill(same, 0)
-    scale = expected.nan_to_num(0, 0, 0).abs().max().clamp(min=_SMALLEST_SCALE)
-    return float(difference.nan_to_num(torch.inf, torch.inf).max() / scale)
+    excess = difference.nan_to_num(torch.inf, torch.inf).max() - slack
+    return float(excess / _scale(expected)) if excess > 0 else 0.0
+
+
+def relative_errors(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
+    """Of the results and gradients of one call.
+
+    One of them may be all sums that cancel, as a gradient is beside a probability near 1. Sums are
+    float32 at least, so each tensor is allowed that rounding of the call's largest entry, or of 1.
+    """
+    terms = min(1.0, max(map(_scale, expected), default=0.0))
+    return [
+        relative_error(ours, wanted, _ROUNDINGS * terms * _sum_epsilon(ours))
+        for ours, wanted in zip(actual, expected, strict=True)
+    ]
+
+
+def _scale(tensor: Tensor) -> float:
+    if not tensor.is_floating_point() or tensor.numel() == 0:
+        return 0.0
+    return float(tensor.detach().nan_to_num(0, 0, 0).abs().max())
+
+
+def _sum_epsilon(tensor: Tensor) -> float:
+    return torch.finfo(torch.promote_types(tensor.dtype, torch.float32)).eps
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -93,12 +116,12 @@ def verify(
     with backend("reference"):
         expected = results_and_gradients(function, placed(args, torch.float64, "cpu"), dtype)
     actual = results_and_gradients(function, args, dtype)
-    errors = {name: relative_error(actual[name], wanted) for name, wanted in expected.items()}
     with torch.no_grad():
-        for i, result in enumerate(tensors_in(function(*args))):
-            errors[f"result {i} without gradients"] = relative_error(
-                result, expected[f"result {i}"]
-            )
+        for name, result in results_and_gradients(function, args, dtype).items():
+            actual[f"{name} without gradients"] = result
+            expected[f"{name} without gradients"] = expected[name]
+    found = relative_errors([*actual.values()], [*expected.values()])
+    errors = dict(zip(expected, found, strict=True))
     tolerance = tolerance or TOLERANCE[dtype]
     wrong = [f"{name} by {error:.1e}" for name, error in errors.items() if error > tolerance]
     if wrong:

@@ -8,7 +8,13 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastrnn import ops
-from fastrnn._comparison import TOLERANCE, placed, relative_error, results_and_gradients, tensors_in
+from fastrnn._comparison import (
+    TOLERANCE,
+    placed,
+    relative_errors,
+    results_and_gradients,
+    tensors_in,
+)
 from tests.support.backends import DEVICE
 from tests.support.cases import all_cases
 
@@ -23,8 +29,7 @@ def defined_ops():
 
 
 def assert_agree(actual, expected, dtype=torch.float32):
-    pairs = zip(tensors_in(actual), tensors_in(expected), strict=True)
-    assert max(relative_error(*pair) for pair in pairs) <= TOLERANCE[dtype]
+    assert max(relative_errors(tensors_in(actual), tensors_in(expected))) <= TOLERANCE[dtype]
 
 
 def as_function_of_leaves(case, dtype=torch.float32, device=DEVICE):

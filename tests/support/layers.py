@@ -125,6 +125,33 @@ def masked_case(cell, name, projection=0):
     return Case(name, function, build)
 
 
+def slow_gates(hidden):
+    """Biases under which a gate keeps all but 0.02% to 5% of a state.
+
+    A state that is rounded to 16 bits at each step then stops decaying, and so does its gradient.
+    """
+    return -torch.logspace(-3.7, -1.3, hidden).logit()
+
+
+def slow_decay_case(cell, name, projection=0):
+    """The carried state after 64 steps in which it only decays."""
+
+    def build():
+        (weights,) = make_weights(2, 16, projection=projection, cell=cell)
+        weights[:4] = [weight / 100 for weight in weights[:4]]
+        weights[2][16:32] = slow_gates(16)  # The LSTM's forget gate, and the GRU's update gate.
+        if cell == "lstm":
+            weights[2][:16] = -8
+        return torch.randn(64, 3, 2), [weights], 1 + torch.rand(1, 3, 16) / 8
+
+    def function(x, weights, state):
+        if cell != "lstm":
+            return FUNCTIONS[cell](x, weights, state)[1]
+        return fastrnn.lstm(x, weights, (state.new_zeros(1, 3, projection or 16), state))[1][1]
+
+    return Case(name, function, build)
+
+
 def step_case(cell, name, inputs, hidden, batch, *, bias=True, state_scale=1, **marks):
     """Two steps of a cell, the second from the first's state. A `state_scale` of 0 passes none."""
 

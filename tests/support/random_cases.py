@@ -9,12 +9,12 @@ from tests.support.cases import (
     beam_step,
     cross_entropy_over_beam,
     kmax_seq_score,
-    lstm,
     masked_attention,
     selection,
     vocab_cross_entropy,
 )
 from tests.support.cases import masked_softmax as softmax
+from tests.support.layers import layer_case, step_case
 
 
 def size(draw, most, least=0):
@@ -37,21 +37,30 @@ def groups(draw, rows):
     return [end - start for start, end in zip([0, *cuts], [*cuts, rows], strict=True)]
 
 
-def draw_lstm(draw):
+def draw_layer(cell, draw):
+    """ReLU is left to the table: a unit that rounding moves across zero gets another gradient."""
+    hidden = size(draw, 70, 1)
+    if draw.random() < 0.15:
+        sizes = (size(draw, 40, 1), hidden, size(draw, 19))
+        return step_case(cell, "step", *sizes, bias=flip(draw), state_scale=int(flip(draw)))
     form = draw.choice(["dense", "lengths", "packed", "ragged"])
     least = int(form == "packed")
     counts = lengths(draw, size(draw, 19, least), 5, least)
     directions = draw.choice([1, 2])
-    switches = ("bias", "state", "resets", "peepholes", "return_cells", "batch_first")
-    return lstm.lstm_case(
+    options = {name: flip(draw) for name in ("bias", "state", "resets", "batch_first")}
+    if cell == "lstm":
+        options |= {name: flip(draw) for name in ("peepholes", "return_cells")}
+        options["projection"] = draw.choice([0, 0, size(draw, hidden - 1)])
+    return layer_case(
+        cell,
         form,
         size(draw, 40, 1),
-        size(draw, 70, 1),
+        hidden,
         counts[:1] * len(counts) if form == "dense" else counts,
         form,
         directions=directions,
         reverse=directions == 1 and flip(draw),
-        **{name: flip(draw) for name in switches},
+        **options,
     )
 
 
@@ -143,10 +152,12 @@ DRAWS = {
     "attention_decoder": draw_decoder,
     "beam_step": draw_beam_step,
     "cross_entropy_over_beam": draw_beam_loss,
+    "gru": partial(draw_layer, "gru"),
     "kmax_seq_score": draw_kmax,
-    "lstm": draw_lstm,
+    "lstm": partial(draw_layer, "lstm"),
     "masked_attention": draw_attention,
     "masked_softmax": draw_softmax,
+    "rnn": partial(draw_layer, "rnn_tanh"),
     "selection": draw_selection,
     "vocab_cross_entropy": draw_vocabulary_loss,
 }

@@ -4,6 +4,7 @@ from fastrnn import Ragged, attention_decoder
 from fastrnn.ops._inputs import check_same_rows
 from fastrnn.ops.attention_decoder import host_planned_op
 from tests.support.cases import Case
+from tests.support.layers import slow_gates
 
 
 def decoder(inputs, hidden, targets, sources, *, state=True, bias=True):
@@ -60,6 +61,14 @@ def strided(inputs, keys, values, state, *weights):
     )
 
 
+def slow_decay():
+    """The output follows a cell state that only decays, for 64 steps."""
+    inputs, keys, values, (h, c), *weights, _ = decoder(1, 8, [64], [0])()
+    weights = [weight / 100 for weight in weights]
+    weights[2][:8], weights[2][8:16], weights[2][24:] = -8, slow_gates(8), 2
+    return inputs, keys, values, (h, torch.full_like(c, 0.3)), *weights, torch.eye(8)
+
+
 def case(name, *sizes, core=False, large=False, dropout=False, **options):
     build = decoder(*sizes, **options)
     function, build = (dropped, with_mask(build)) if dropout else (attention_decoder, build)
@@ -82,6 +91,7 @@ CASES = [
     case("batch-tile-edges", 3, 6, lengths(9, 2, 1), lengths(9, 4, 3), dropout=True),
     case("window-edges", 3, 12, [33, 32], [2, 6]),
     Case("strided", strided, decoder(3, 5, [2, 3], [3, 2])),
+    Case("slow-decay", attention_decoder, slow_decay),
     case("no-rows", 2, 3, [], []),
     case("no-targets", 2, 3, [0, 0], [2, 1]),
     case("no-sources", 2, 3, [2, 1], [0, 0]),

@@ -1,6 +1,6 @@
 from functools import partial
 
-from tests.support.layers import MIXED, layer_case, masked_case, spread, step_case
+from tests.support.layers import MIXED, layer_case, masked_case, slow_decay_case, spread, step_case
 
 gru_case = partial(layer_case, "gru")
 
@@ -26,6 +26,7 @@ CASES = [
     gru_case("hidden-300", 70, 300, spread(37, 40), layers=2, large=True),
     gru_case("hidden-1040", 530, 1040, spread(5, 6), "ragged", directions=1, large=True),
     masked_case("gru", "state-mask"),
+    slow_decay_case("gru", "slow-decay"),
     step_case("gru", "step", 3, 2, 2, core=True),
     step_case("gru", "step-from-zero", 17, 33, 9, bias=False, state_scale=0),
     step_case("gru", "step-large-state", 40, 70, 1, state_scale=8),

@@ -4,7 +4,15 @@ import torch
 
 import fastrnn
 from tests.support.cases import Case
-from tests.support.layers import MIXED, layer_case, make_weights, masked_case, spread, step_case
+from tests.support.layers import (
+    MIXED,
+    layer_case,
+    make_weights,
+    masked_case,
+    slow_decay_case,
+    spread,
+    step_case,
+)
 
 lstm_case = partial(layer_case, "lstm")
 
@@ -61,6 +69,8 @@ CASES = [
         lambda: (torch.randn(3, 4, 10), make_weights(5, 6, 1, 2), *torch.randn(2, 2, 1, 6)),
     ),
     masked_case("lstm", "state-mask"),
+    slow_decay_case("lstm", "slow-decay"),
+    slow_decay_case("lstm", "projected-slow-decay", projection=5),
     step_case("lstm", "step", 3, 2, 2, core=True),
     step_case("lstm", "step-from-zero", 17, 33, 9, bias=False, state_scale=0),
     step_case("lstm", "step-no-batch", 3, 5, 0),
