@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import report
-from benchmarks.cases import Selection
+from benchmarks.cases import Case, Selection
 from benchmarks.lengths import read_corpus
 from benchmarks.measure import machine_rates, warm_up
 from benchmarks.runner import Row, Settings, run_named_case
@@ -36,6 +36,7 @@ def make_parser() -> argparse.ArgumentParser:
         default=[""],
         help="cases whose group or name has a TEXT",
     )
+    add("--skip", metavar="TEXT", nargs="+", default=[], help="leave out such cases")
     add("--corpus", type=Path, metavar="FILE", help="take lengths from text or SQuAD JSON (or .gz)")
     add("--random", type=int, default=0, metavar="N", help="N rounds of random, awkward sizes")
     add("--seed", type=int, default=0, help="of --random")
@@ -44,10 +45,14 @@ def make_parser() -> argparse.ArgumentParser:
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     add("--threads", type=int, default=torch.get_num_threads(), help="CPU threads")
-    add("--seconds", type=float, help="time spent on a row (default 1, or 0.4 with --quick)")
+    add("--seconds", type=float, default=0.25, help="the least time spent on a row")
     add("--time-limit", type=float, default=torch.inf, metavar="S", help="start no case after S s")
     add("--json", type=Path, metavar="FILE", default=Path("benchmark-results.json"))
     return parser
+
+
+def _mentions(case: Case, texts: list[str]) -> bool:
+    return any(text.lower() in f"{case.group} {case.name}".lower() for text in texts)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -73,7 +78,8 @@ def main(argv: list[str] | None = None) -> int:
         case
         for case in selection.cases()
         if (case.quick or not options.quick)
-        and any(text.lower() in f"{case.group} {case.name}".lower() for text in options.only)
+        and _mentions(case, options.only)
+        and not _mentions(case, options.skip)
     ]
     if not cases:
         parser.error(f"--only {' '.join(options.only)}: no case matches")
@@ -87,7 +93,7 @@ def main(argv: list[str] | None = None) -> int:
     machine = report.describe_machine(device, dtype, rates)
     print("; ".join(f"{name}: {value}" for name, value in machine.items()), end="\n\n")
     print(report.HEADER)
-    seconds = options.seconds or (0.4 if options.quick else 1.0)
+    seconds = options.seconds
     scaling = options.scaling and device.type == "cpu"
     settings = Settings(device, dtype, rates, seconds, options.compiled, scaling)
     rows: list[Row] = []
@@ -96,16 +102,10 @@ def main(argv: list[str] | None = None) -> int:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # The ONNX exporter is talkative.
     patience = (ROW_SECONDS[device.type] + 2 * seconds) * (10 if options.compiled else 1)
     with Worker(patience, partial(warm_up, options.threads)) as worker:
-        for _, group in groupby(cases, key=lambda case: case.group):
+        for _, together in groupby(cases, key=lambda case: case.module):
             if device.type == "cpu":
-                worker.stop()  # The heap that one group leaves changes the next one's times.
-            # The last reading of the machine's rates may have met a busy moment.
-            if rows and not options.quick and not hurried:
-                known = dict(rates)
-                rates |= {k: max(v, rates[k]) for k, v in machine_rates(device, dtype).items()}
-                rows = [replace(r, share=r.share * known[r.bound] / rates[r.bound]) for r in rows]
-                machine = report.describe_machine(device, dtype, rates)
-            for case in group:
+                worker.stop()  # The heap that one op leaves changes the next one's times.
+            for case in together:
                 title = f"{case.group}: {case.name}"
                 if time.monotonic() - started > options.time_limit:
                     unstarted += 1
@@ -124,10 +124,15 @@ def main(argv: list[str] | None = None) -> int:
                     failures += 1
                     print(f"   FAILED: {error}", flush=True)
                     notes[f"{title}: FAILED: {str(error).splitlines()[0]}"] = None
+    if not options.quick and not hurried:  # The first reading may have met a busy moment.
+        gains = {k: max(1, rate / rates[k]) for k, rate in machine_rates(device, dtype).items()}
+        rows = [replace(row, utilisation=row.utilisation / gains[row.bound]) for row in rows]
+        machine = report.describe_machine(device, dtype, {k: rates[k] * gains[k] for k in rates})
     if unstarted:
         notes[f"{unstarted} of {len(cases)} cases were not started: out of time"] = None
     report.write_json(options.json, machine, rows, [*notes])
-    print("", *notes, "", report.format_summary(rows), f"\nWrote {options.json}", sep="\n")
+    print("", *notes, "", report.format_summary(rows), sep="\n")
+    print(f"\nWrote {options.json} after {time.monotonic() - started:.0f} s")
     return 1 if failures else 0
 
 

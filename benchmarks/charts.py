@@ -43,7 +43,7 @@ def speed_ups(groups: Groups) -> Figure:
     axes.grid(alpha=0.25)
     axes.set_xlabel("A dot is a case; a diamond is the geometric mean.")
     axes.legend(loc="upper right")
-    figure.suptitle("Speed-up over the fastest peer, on two CPU cores in float32")
+    figure.suptitle("Speed-up over the fastest baseline, on two CPU cores in float32")
     return figure
 
 
@@ -54,7 +54,7 @@ def sweeps(groups: Groups) -> Figure:
         for mode, colour in COLOURS.items():
             rows = [row for row in found if row["mode"] == mode]
             sizes = [int(row["case"].split()[0]) for row in rows]
-            for name, style in (("fastrnn", "o-"), ("fastest peer", "s--")):
+            for name, style in (("fastrnn", "o-"), ("fastest baseline", "s--")):
                 timings = [
                     row["timings"][name if name == "fastrnn" else row["peer"]] for row in rows
                 ]

@@ -11,7 +11,6 @@ from benchmarks.cases import (
     beam_step,
     cross_entropy_over_beam,
     kmax_seq_score,
-    lstm,
     masked_attention,
     masked_softmax,
     reader,
@@ -21,6 +20,7 @@ from benchmarks.cases import (
 )
 from benchmarks.lengths import MULTI30K, SQUAD_SENTENCE, Lengths, uniform
 from benchmarks.measure import peak_memory, race, warm_up
+from benchmarks.recurrent import Shape, ragged
 from benchmarks.runner import MODES, job_for
 
 CPU = torch.device("cpu")
@@ -31,7 +31,7 @@ def _up_to(longest: int) -> Lengths:
 
 
 def _lstm(batch: int, steps: int) -> Case:
-    return lstm.ragged("", lstm.Shape(128, 128, 1, 2, batch), _up_to(steps))
+    return ragged("", Shape(128, 128, 1, 2, batch), _up_to(steps))
 
 
 # Each takes the factor by which its size grows.

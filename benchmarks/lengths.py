@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-# A longer line is a file without line ends, not a sentence; padded peers would exhaust memory.
+# A longer line is a file without line ends, not a sentence; padded baselines would exhaust memory.
 LONGEST_LINE = 5000
 
 

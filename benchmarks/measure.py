@@ -4,10 +4,10 @@ import ctypes
 import re
 import statistics
 import time
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -16,10 +16,14 @@ from fastrnn._backend import cpu_extension
 from fastrnn._comparison import fp32_precision, tensors_in
 
 Job = Callable[[], object]
+Setting = Callable[[], AbstractContextManager[object]]
 
-FEWEST_ROUNDS, FEWEST_SLOW_ROUNDS = 7, 4
-SLOW_SECONDS = 0.1
+FEWEST_ROUNDS, FEWEST_SLOW_ROUNDS = 7, 3
+SLOW_SECONDS = 0.05
+SAMPLE_SECONDS = 0.005
 SPIN_SECONDS = 0.015
+# A rival leaves the race when its best time is this many times the best rival's, by rounds run.
+FAR_BEHIND = {1: 1.6, 2: 1.4, 3: 1.3}
 
 
 @dataclass(frozen=True)
@@ -31,12 +35,12 @@ class Timing:
 
 def _clock(job: Job, calls: int, device: torch.device) -> float:
     """Wall time of a call, host overhead included, as a training loop would see it."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    wait()
+    synchronise = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    synchronise()
     start = time.perf_counter()
     for _ in range(calls):
         job()
-    wait()
+    synchronise()
     return (time.perf_counter() - start) / calls
 
 
@@ -47,31 +51,58 @@ def _keep_running(job: Job, seconds: float) -> None:
 
 
 def race(
-    jobs: Mapping[str, Job], device: torch.device, seconds: float, apart: Container[str] = ()
+    jobs: Mapping[str, Job],
+    device: torch.device,
+    seconds: float,
+    apart: Container[str] = (),
+    settings: Mapping[str, Setting] | None = None,
+    rivals: Collection[str] = (),
 ) -> dict[str, Timing]:
     """Time the jobs in turns, so that a noisy moment costs them all alike.
 
     The jobs in `apart` have threads of their own. Idle threads spin for a while, so after a change
-    of pool the next job first runs untimed.
+    of pool the next job first runs untimed. A job's entry in `settings` is entered outside the
+    clock. Of the `rivals` only the fastest matters, so those far behind it get no more turns.
     """
-    for job in jobs.values():
-        _clock(job, 1, device)  # A first call may compile or plan.
-    guesses = {name: _clock(job, 1, device) for name, job in jobs.items()}
-    calls = {name: max(1, int(0.01 / guess)) for name, guess in guesses.items()}
-    fewest = FEWEST_ROUNDS if min(guesses.values()) < SLOW_SECONDS else FEWEST_SLOW_ROUNDS
     samples: dict[str, list[float]] = {name: [] for name in jobs}
-    deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < fewest or time.perf_counter() < deadline:
-        rounds += 1
-        for last, name in pairwise([list(jobs)[-1], *jobs]):
-            if (name in apart) != (last in apart) and guesses[name] < SLOW_SECONDS:
+    last = next(reversed([*jobs]))
+
+    def clock(name: str, calls: int = 1, spins: bool = False) -> float:
+        nonlocal last
+        with (settings or {}).get(name, nullcontext)():
+            if spins and (name in apart) != (last in apart):
                 _keep_running(jobs[name], SPIN_SECONDS)
-            samples[name].append(_clock(jobs[name], calls[name], device))
-    quartiles = {name: statistics.quantiles(s, method="inclusive") for name, s in samples.items()}
-    return {
-        name: Timing(low, (high - low) / mid, min(samples[name]))
-        for name, (low, mid, high) in quartiles.items()
-    }
+            last = name
+            return _clock(jobs[name], calls, device)
+
+    # A first call may compile or plan. On CPU that is little beside a slow call, which then counts.
+    guesses = {name: clock(name) for name in jobs}
+    if device.type == "cpu" and min(guesses.values()) >= SLOW_SECONDS:
+        fewest, rounds = FEWEST_SLOW_ROUNDS, 1
+        samples = {name: [guess] for name, guess in guesses.items()}
+    else:
+        fewest, rounds = FEWEST_ROUNDS, 0
+        guesses |= {name: clock(name) for name in jobs if guesses[name] < SLOW_SECONDS}
+    running, deadline = list(jobs), time.perf_counter() + seconds
+    while rounds < fewest or time.perf_counter() < deadline:
+        if rivals and rounds in FAR_BEHIND:
+            limit = FAR_BEHIND[rounds] * min(min(samples[name]) for name in rivals)
+            # One short sample may have met a pause.
+            settled = [name for name in rivals if rounds > 1 or samples[name][0] > SAMPLE_SECONDS]
+            running = [n for n in running if n not in settled or min(samples[n]) <= limit]
+        for name in running:
+            calls = max(1, int(SAMPLE_SECONDS / guesses[name]))
+            samples[name].append(clock(name, calls, spins=guesses[name] < SLOW_SECONDS))
+            guesses[name] = min(samples[name])
+        rounds += 1
+    return {name: _summary(found) for name, found in samples.items()}
+
+
+def _summary(samples: list[float]) -> Timing:
+    if len(samples) == 1:
+        return Timing(samples[0], 0.0, samples[0])
+    low, middle, high = statistics.quantiles(samples, method="inclusive")
+    return Timing(low, (high - low) / middle, min(samples))
 
 
 def thread_gain(job: Job, seconds: float) -> float:
@@ -87,7 +118,7 @@ def thread_gain(job: Job, seconds: float) -> float:
 
 
 def replayed(job: Job) -> Job:
-    """`job` as a CUDA graph, which leaves out the host's share of its time."""
+    """`job` as a CUDA graph, which leaves out the host's part of its time."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -132,30 +163,32 @@ def warm_up(threads: int) -> None:
     libc.mallopt(mmap_threshold, 32 << 20)  # Where glibc's own setting ends up.
     torch.set_num_threads(threads)
     square = torch.randn(256, 256)
-    race({"mm": lambda: square @ square}, square.device, 0.5)
+    race({"mm": lambda: square @ square}, square.device, 0.2)
 
 
 def machine_rates(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
-    """The best that torch reaches: matrix operations a second, and bytes read and written."""
+    """The best that torch reaches: FLOPs a second in a matmul, and bytes read and written."""
     size = 8192 if device.type == "cuda" else 1536
     square = torch.randn(size, size, device=device, dtype=dtype)
-    # On CPU a 16-bit product can be far slower than a float32 one, and torch.mm than oneDNN.
+    # On CPU a 16-bit matmul can be far slower than a float32 one, and torch.mm than oneDNN.
     wide = square.float() if device.type == "cpu" else square
-    products: dict[str, Job] = {"mm": lambda: wide @ wide}
+    matmuls: dict[str, Job] = {"mm": lambda: wide @ wide}
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
         linear = torch.ops.mkldnn._linear_pointwise
-        products["oneDNN"] = lambda: linear(wide, wide, None, "none", [], "")
+        matmuls["oneDNN"] = lambda: linear(wide, wide, None, "none", [], "")
+        packed = torch.ops.mkldnn._reorder_linear_weight(wide, size)
+        matmuls["oneDNN, packed"] = lambda: linear(wide, packed, None, "none", [], "")
         if dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            products["oneDNN bfloat16"] = lambda: linear(square, square, None, "none", [], "")
+            matmuls["oneDNN bfloat16"] = lambda: linear(square, square, None, "none", [], "")
 
-    def matrix_rate(precision: str) -> float:
+    def matmul_rate(precision: str) -> float:
         with fp32_precision(torch.backends.cuda.matmul, precision):
-            timings = race(products, device, 1.5 if device.type == "cpu" else 0.2)
+            timings = race(matmuls, device, 1.0 if device.type == "cpu" else 0.2)
         return 2 * size**3 / min(timing.fastest for timing in timings.values())
 
-    rates = {"matrix": matrix_rate("ieee")}
+    rates = {"matrix": matmul_rate("ieee")}
     if device.type == "cuda" and dtype == torch.float32:
-        rates["TF32"] = matrix_rate("tf32")
+        rates["TF32"] = matmul_rate("tf32")
     source = torch.zeros(1 << 28, dtype=torch.uint8, device=device)
     target = source.clone()
     copy = race({"copy": lambda: target.copy_(source)}, device, 0.3)["copy"].fastest

@@ -1,4 +1,4 @@
-"""LSTM peers from outside torch. Each joins the race, or says why it is left out."""
+"""Recurrent baselines from outside torch. Each joins the race, or says why it is left out."""
 
 import io
 import warnings
@@ -13,10 +13,11 @@ from torch.nn.functional import linear
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from benchmarks.cases import Contender
+from fastrnn._comparison import tensors_in
 
 
 class _Exported(nn.Module):
-    def __init__(self, stock: nn.LSTM, ragged: bool) -> None:
+    def __init__(self, stock: nn.RNNBase, ragged: bool) -> None:
         super().__init__()
         self.stock, self.ragged = stock, ragged
 
@@ -24,19 +25,19 @@ class _Exported(nn.Module):
         """`rest` is the lengths, longest first, or an initial state, or nothing."""
         if self.ragged:
             return pad_packed_sequence(self.stock(pack_padded_sequence(x, rest[0]))[0])[0]
-        return self.stock(x, rest or None)[0]
+        return self.stock(x, rest[0] if len(rest) == 1 else rest or None)[0]
 
 
 def onnx_runtime(
-    stock: nn.LSTM, x: Tensor, state: Any = None, lengths: Tensor | None = None
+    stock: nn.RNNBase, x: Tensor, state: Any = None, lengths: Tensor | None = None
 ) -> dict[str, Contender | str]:
     """For inference in float32 on CPU. Ragged rows reach it sorted, with their lengths."""
-    if not (x.is_cpu and x.dtype == torch.float32):
+    if not (x.is_cpu and x.dtype == torch.float32) or stock.proj_size:  # ONNX has no projection.
         return {}
     if not find_spec("onnxruntime"):
         return {"ONNX Runtime": "it is not installed (the `peers` extra has it, up to Python 3.14)"}
     order = torch.arange(x.shape[1]) if lengths is None else lengths.argsort(descending=True)
-    rest = state or () if lengths is None else (lengths[order],)
+    rest = tensors_in(state) if lengths is None else [lengths[order]]
 
     @cache
     def start() -> Any:
@@ -63,9 +64,9 @@ def onnx_runtime(
     return {"ONNX Runtime": way}
 
 
-def flashrnn(stock: nn.LSTM, x: Tensor) -> dict[str, Contender | str]:
-    """For dense batches in one direction, from a zero state. It compiles for each shape."""
-    if stock.bidirectional:
+def flashrnn(stock: nn.RNNBase, x: Tensor) -> dict[str, Contender | str]:
+    """For a one-way LSTM on dense batches, from a zero state. It compiles for each shape."""
+    if stock.bidirectional or stock.mode != "LSTM" or stock.proj_size:
         return {}
     if not find_spec("flashrnn"):
         return {"FlashRNN": "it is not installed"}

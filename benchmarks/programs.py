@@ -19,7 +19,8 @@ from torch import Tensor
 import fastrnn
 from benchmarks.lengths import uniform
 from benchmarks.measure import Job, race
-from fastrnn._comparison import TOLERANCE, relative_error
+from benchmarks.runner import differences
+from fastrnn._comparison import TOLERANCE
 
 # A model, the loss of one batch, and its user's jobs by name.
 Program = tuple[Any, Callable[[], Tensor], dict[str, Job]]
@@ -175,7 +176,7 @@ def main() -> None:
     for program in [by_name[name] for name in parser.parse_args().names] or PROGRAMS:
         expected, stock = build(program, lambda model: model)
         actual, ours = build(program, fastrnn.convert)
-        error = max(map(relative_error, actual, expected))
+        error = max(differences(actual, expected, 2 * TOLERANCE[torch.float32]))
         print(f"{program.__name__}: the loss and gradients differ by {error:.0e}")
         if error > 2 * TOLERANCE[torch.float32]:
             raise SystemExit("the results do not agree")

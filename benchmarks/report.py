@@ -17,19 +17,20 @@ import torch
 from benchmarks.runner import Row
 from fastrnn._backend import instruction_sets
 
+_STORED_AS = {"baseline": "peer", "utilisation": "share"}
 _COLUMNS = "{:<22} {:>10} {:>10} {:>7} {:>6} {:>13} {:>11} {:>8} {:>8} {:>7}  {}"
 HEADER = _COLUMNS.format(
     "",
     "fastrnn",
-    "peer",
+    "baseline",
     "ratio",
     "spread",
-    "MB ours/peer",
-    "of machine",
+    "MB ours/base",
+    "utilisation",
     "us/step",
     "compiled",
     "threads",
-    "fastest peer",
+    "fastest baseline",
 )
 
 
@@ -54,18 +55,18 @@ def _duration(seconds: float) -> str:
 
 
 def format_row(row: Row) -> str:
-    ours, peer = row.timings["fastrnn"], row.timings[row.peer]
+    ours, baseline = row.timings["fastrnn"], row.timings[row.baseline]
     return _COLUMNS.format(
         f"   {row.mode}",
         _duration(ours.seconds),
-        _duration(peer.seconds),
+        _duration(baseline.seconds),
         f"{row.ratio:.2f}x",
-        f"{max(ours.spread, peer.spread):.0%}",
+        f"{max(ours.spread, baseline.spread):.0%}",
         "/".join(f"{peak / 1e6:.1f}" for peak in row.peak_bytes),
-        f"{row.share:.0%} {row.bound}",
+        f"{row.utilisation:.0%} {row.bound}",
         "" if row.microseconds_a_step is None else f"{row.microseconds_a_step:.1f}",
         *("" if gain is None else f"{gain:.2f}x" for gain in (row.compiled_ratio, row.thread_gain)),
-        row.peer,
+        row.baseline,
     )
 
 
@@ -80,7 +81,7 @@ def summarise(rows: list[Row]) -> dict[str, dict[str, float]]:
 
 
 def format_summary(rows: list[Row]) -> str:
-    lines = [f"{'Speed-up over the fastest peer':<44} geometric mean    worst  cases"]
+    lines = [f"{'Speed-up over the fastest baseline':<44} geometric mean    worst  cases"]
     lines += [
         f"  {name:<42} {found['mean']:>13.2f}x {found['worst']:>7.2f}x {found['cases']:>6}"
         for name, found in summarise(rows).items()
@@ -107,7 +108,9 @@ def write_json(path: Path, machine: dict[str, Any], rows: list[Row], notes: list
         exact = json.dumps(value)
         return json.dumps(json.loads(exact, parse_float=lambda x: float(f"{float(x):.4g}")))
 
-    lines = ",\n".join(text(asdict(row)) for row in rows)
+    lines = ",\n".join(
+        text({_STORED_AS.get(k, k): v for k, v in asdict(row).items()}) for row in rows
+    )
     head = f'"machine": {text(machine)},\n"summary": {text(summarise(rows))}'
     missing = json.dumps(notes, indent=0)
     path.write_text(f'{{{head},\n"missing": {missing},\n"rows": [\n{lines}\n]}}\n')

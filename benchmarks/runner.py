@@ -1,11 +1,12 @@
-"""Runs one case: checks that the contenders agree, then races them."""
+"""Runs one case: races the contenders, and checks our answers against the fastest one's."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from benchmarks.cases import Case, Contender, Problem, Selection
@@ -39,12 +40,12 @@ class Row:
     group: str
     case: str
     mode: str
-    peer: str  # The fastest.
+    baseline: str  # The fastest.
     ratio: float  # Its time over ours.
     timings: dict[str, Timing]
-    peak_bytes: list[int]  # Results aside: ours, and the fastest eager torch peer's.
+    peak_bytes: list[int]  # Results aside: ours, and the fastest eager torch baseline's.
     bound: str
-    share: float  # Of the machine's matrix or copy rate, best time against best time.
+    utilisation: float  # Of the machine's matmul or copy rate, best time against best time.
     microseconds_a_step: float | None
     compiled_ratio: float | None  # With both sides under torch.compile.
     thread_gain: float | None  # Our time on one thread over that on all.
@@ -57,30 +58,44 @@ def fresh_leaves(tree: Any) -> Any:
     def cut(node: Any) -> Any:
         if isinstance(node, Ragged):
             return node.with_values(cut(node.innermost.values))
-        if isinstance(node, torch.Tensor) and node.is_floating_point():
+        if isinstance(node, Tensor) and node.is_floating_point():
             return node.detach().requires_grad_()
         return node
 
     return pytree.tree_map(cut, tree, is_leaf=lambda node: isinstance(node, Ragged))
 
 
-def check_agreement(problem: Problem, dtype: torch.dtype) -> None:
-    def answers(way: Contender) -> dict[str, torch.Tensor]:
+def differences(ours: Sequence[Tensor], theirs: Sequence[Tensor], limit: float) -> list[float]:
+    """Relative errors. Both sides round, so sums that cancel get a tenth of `limit` as slack."""
+    scales = [y.detach().nan_to_num(0, 0, 0).abs().max() for y in theirs if y.numel()]
+    slack = limit * min(1.0, float(max(scales, default=0))) / 10
+    return [relative_error(*pair, slack) for pair in zip(ours, theirs, strict=True)]
+
+
+def check_agreement(
+    problem: Problem, dtype: torch.dtype, names: Iterable[str] | None = None
+) -> None:
+    """With these baselines, or with all. Under `torch.no_grad()`, of the results alone."""
+
+    def answers(way: Contender) -> dict[str, Tensor]:
         def call(inputs: Any, *_: Any) -> Any:
             return way.finish(way.call(*way.prepare(*inputs)))
 
-        if len(problem.work) == 1 or way.outside_torch:
-            return {f"result {i}": y for i, y in enumerate(tensors_in(call(problem.inputs)))}
-        leaves = (fresh_leaves(problem.inputs), list(way.parameters))
-        return results_and_gradients(call, leaves, dtype)
+        with way.setting():
+            if len(problem.work) == 1 or way.outside_torch:
+                return {f"result {i}": y for i, y in enumerate(tensors_in(call(problem.inputs)))}
+            leaves = (fresh_leaves(problem.inputs), list(way.parameters))
+            return results_and_gradients(call, leaves, dtype)
 
-    # Both sides round, and cuDNN's float32 default is TF32, which has float16's mantissa.
+    # cuDNN's float32 default is TF32, which has float16's mantissa.
     tf32 = tensors_in(problem.inputs)[0].is_cuda and dtype == torch.float32
     limit = 2 * TOLERANCE[torch.float16 if tf32 else dtype]
     ours = answers(problem.ours)
-    for name, peer in problem.racing.items():
-        for what, theirs in (answers(peer) if peer.exact else {}).items():
-            if (error := relative_error(ours[what], theirs)) > limit:
+    for name in problem.racing if names is None else names:
+        theirs = answers(problem.racing[name]) if problem.racing[name].exact else {}
+        errors = differences([ours[what] for what in theirs], [*theirs.values()], limit)
+        for what, error in zip(theirs, errors, strict=True):
+            if error > limit:
                 raise AssertionError(f"{what} differs from {name}'s by {error:.1e}")
 
 
@@ -89,28 +104,45 @@ def job_for(way: Contender, problem: Problem, mode: str) -> Job:
     if mode == "inference":
         return lambda: way.call(*args)
     leaves = [tensor for tensor in tensors_in(args) if tensor.requires_grad] + [*way.parameters]
-    results = tensors_in(way.call(*args))
-    wanted = [i for i, result in enumerate(results) if result.requires_grad]
-    upstream = [torch.randn_like(results[i]) for i in wanted]
+    upstream: list[Tensor] = []
 
     def train() -> object:
-        results = _flatten(way.call(*args))
-        outputs = [results[i] for i in wanted]
+        outputs = [result for result in _flatten(way.call(*args)) if result.requires_grad]
+        if not upstream:
+            upstream.extend(map(torch.rand_like, outputs))
         return outputs, torch.autograd.grad(outputs, leaves, upstream, allow_unused=True)
 
     return train
 
 
-def _flatten(result: Any) -> list[torch.Tensor]:
+def _flatten(result: Any) -> list[Tensor]:
     """`tensors_in` for a call's result, cheap enough to sit inside the timed region."""
-    if isinstance(result, torch.Tensor):
+    if isinstance(result, Tensor):
         return [result]
     parts = (result.values, result.offsets) if isinstance(result, Ragged) else result or ()
     return [tensor for part in parts for tensor in _flatten(part)]
 
 
-def _compiled(way: Contender) -> Contender:
-    return replace(way, call=torch.compile(way.call, dynamic=False))
+def _race_compiled(
+    problem: Problem, baseline: str, settings: Settings, mode: str
+) -> dict[str, Timing]:
+    """Ours and this baseline under `torch.compile`, or nothing if it cannot compile the latter."""
+    torch.compiler.reset()
+    ways = {OURS + COMPILED: problem.ours, baseline + COMPILED: problem.racing[baseline]}
+    jobs = {}
+    for name, way in ways.items():
+        compiled = replace(way, call=torch.compile(way.call, dynamic=False))
+        jobs[name] = job_for(compiled, problem, mode)
+        try:
+            with way.setting():
+                jobs[name]()
+        except import_module("torch._dynamo.exc").TorchDynamoException:
+            if way is problem.ours:
+                raise
+            print(f"   torch.compile fails on the baseline {baseline}")
+            return {}
+    contexts = {name: way.setting for name, way in ways.items()}
+    return race(jobs, settings.device, settings.seconds / 2, settings=contexts)
 
 
 def _measure(
@@ -124,44 +156,56 @@ def _measure(
         if mode == "inference" or name not in apart
     }
     stock = [name for name in problem.racing if name not in apart]
+    timed = {name: replayed(job) for name, job in jobs.items()} if graphs else jobs
+    contexts = {name: way.setting for name, way in ways.items()}
+    timings = race(timed, settings.device, settings.seconds, apart, contexts, rivals=stock)
 
-    def fastest(names: list[str]) -> str:
+    def fastest(names: Iterable[str]) -> str:
         return min(names, key=lambda name: timings[name].seconds)
 
-    compiles = settings.compiled and problem.compiles and not graphs
-    if compiles:
-        timings = race({name: jobs[name] for name in stock}, settings.device, 0)
-        chosen = fastest(stock)
-        torch.compiler.reset()
-        jobs[OURS + COMPILED] = job_for(_compiled(ways[OURS]), problem, mode)
-        try:
-            job = job_for(_compiled(ways[chosen]), problem, mode)
-            job()
-            jobs[chosen + COMPILED] = job
-        except import_module("torch._dynamo.exc").TorchDynamoException:
-            print(f"   torch.compile fails on the peer {chosen}")
-            compiles = False
-    timed = {name: replayed(job) for name, job in jobs.items()} if graphs else jobs
-    timings = race(timed, settings.device, settings.seconds, apart)
-    seconds = {name: timing.seconds for name, timing in timings.items()}
-    ours, peer = seconds[OURS], fastest([name for name in jobs if not name.startswith(OURS)])
+    def peak_bytes(name: str) -> int:
+        with ways[name].setting():
+            return peak_memory(jobs[name], settings.device)
+
+    compiled_ratio = None
+    if not graphs:
+        _verify(
+            case, problem, settings, [fastest(n for n in stock if ways[n].exact), *apart & {*jobs}]
+        )
+    if settings.compiled and problem.compiles and not graphs:
+        chosen = fastest(name for name in stock if ways[name].compiles)
+        if compiled := _race_compiled(problem, chosen, settings, mode):
+            timings |= compiled
+            compiled_ratio = compiled[chosen + COMPILED].seconds / compiled[OURS + COMPILED].seconds
+    ours, baseline = timings[OURS].seconds, fastest(n for n in timings if not n.startswith(OURS))
     scales = settings.scaling and ours > THREADED_SECONDS
     bound = "TF32" if problem.tf32 and "TF32" in settings.rates else problem.bound
     return Row(
         group=case.group,
         case=case.name,
         mode=f"{mode}, replayed" if graphs else mode,
-        peer=peer,
-        ratio=seconds[peer] / ours,
+        baseline=baseline,
+        ratio=timings[baseline].seconds / ours,
         timings=timings,
-        peak_bytes=[peak_memory(jobs[name], settings.device) for name in (OURS, fastest(stock))],
+        peak_bytes=[peak_bytes(OURS), peak_bytes(fastest(stock))],
         bound=bound,
-        share=work / timings[OURS].fastest / settings.rates[bound],
+        utilisation=work / timings[OURS].fastest / settings.rates[bound],
         microseconds_a_step=1e6 * ours / problem.steps if problem.steps else None,
-        compiled_ratio=seconds[chosen + COMPILED] / seconds[OURS + COMPILED] if compiles else None,
+        compiled_ratio=compiled_ratio,
         thread_gain=thread_gain(jobs[OURS], settings.seconds / 2) if scales else None,
         sizes=problem.sizes,
     )
+
+
+def _verify(case: Case, problem: Problem, settings: Settings, names: list[str]) -> None:
+    if not problem.drifts:
+        return check_agreement(problem, settings.dtype, names)
+    if settings.dtype != torch.float32:
+        torch.manual_seed(0)
+        with torch.enable_grad():
+            problem = case.build(settings.device, torch.float32)
+    with fp32_precision(torch.backends.cudnn.rnn, "ieee"):
+        check_agreement(problem, torch.float32, names)
 
 
 def run_named_case(
@@ -173,24 +217,20 @@ def run_named_case(
 
 
 def run_case(case: Case, settings: Settings) -> Iterator[Row | str]:
-    """A note on each peer that is left out, then the eager rows, then those under graph replay."""
+    """A note on each baseline that is left out, the eager rows, then those under graph replay."""
     torch.manual_seed(0)
     problem = case.build(settings.device, settings.dtype)
-    for name, peer in problem.peers.items():
-        if isinstance(peer, str):
-            yield f"{name} is left out: {peer}"
-    if problem.drifts:
-        wide = (
-            problem
-            if settings.dtype == torch.float32
-            else case.build(settings.device, torch.float32)
-        )
-        with fp32_precision(torch.backends.cudnn.rnn, "ieee"):
-            check_agreement(wide, torch.float32)
-    else:
-        check_agreement(problem, settings.dtype)
-    for graphs in (False, True) if problem.steps and settings.device.type == "cuda" else (False,):
-        for mode, work in zip(MODES, problem.work, strict=False):
-            with torch.set_grad_enabled(mode == "training"):
-                row = _measure(case, problem, settings, mode, work, graphs)
-            yield row
+    for name, baseline in problem.baselines.items():
+        if isinstance(baseline, str):
+            yield f"{name} is left out: {baseline}"
+    threads = torch.get_num_threads()
+    torch.set_num_threads(problem.threads or threads)
+    replays = problem.steps and settings.device.type == "cuda"
+    try:
+        for graphs in (False, True) if replays else (False,):
+            for mode, work in zip(MODES, problem.work, strict=False):
+                with torch.set_grad_enabled(mode == "training"):
+                    row = _measure(case, problem, settings, mode, work, graphs)
+                yield row
+    finally:
+        torch.set_num_threads(threads)

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.cases import Contender
 from benchmarks.course_nmt import CourseNMT
 from benchmarks.measure import warm_up
+from benchmarks.onednn import also_on_onednn
 from fastrnn.beams import WIDEST_BEAM
 from fastrnn.models import NMT, Hypothesis, InputError
 from fastrnn.models.files import read_lines
@@ -37,8 +39,9 @@ def main(argv: list[str] | None = None) -> None:
     if not sentences:
         parser.error(f"{options.source} holds no text")
     course, width = CourseNMT(model), options.beam_size
-    ways: dict[str, Callable[[list[list[str]]], list[list[Hypothesis]]]] = {
-        "course": lambda text: [course.beam_search(s, width, 70) for s in text],
+    stock = {"course": Contender(lambda text: [course.beam_search(s, width, 70) for s in text])}
+    baselines = also_on_onednn(stock, torch.device(options.device), torch.float32)
+    ours: dict[str, Callable[[list[list[str]]], list[list[Hypothesis]]]] = {
         "fastrnn": lambda text: model.translate(text, width, 70, 0.0),
         "  n_best=1": lambda text: model.translate(text, width, 70, 0.0, n_best=1),
         "  one at a time": lambda text: [model.translate([s], width, 70, 0.0)[0] for s in text],
@@ -49,13 +52,18 @@ def main(argv: list[str] | None = None) -> None:
     print(f"{len(sentences)} sentences, width {width}, {options.device}")
     print(f"{'':<30}{'sentences/s':>12}{'ratio':>8}{'same best':>11}")
     rates, best = {}, {}
-    for name, way in ways.items():
-        way(sentences[:8])
-        start = time.perf_counter()
-        best[name] = [found[0].tokens for found in way(sentences)]
-        rates[name] = len(sentences) / (time.perf_counter() - start)
+    for name, way in (baselines | {name: Contender(call) for name, call in ours.items()}).items():
+        if isinstance(way, str):
+            print(f"{name} is left out: {way}")
+            continue
+        with way.setting():
+            way.call(sentences[:8])
+            start = time.perf_counter()
+            best[name] = [found[0].tokens for found in way.call(sentences)]
+            rates[name] = len(sentences) / (time.perf_counter() - start)
         same = sum(map(list.__eq__, best[name], best["course"])) / len(sentences)
-        print(f"{name:<30}{rates[name]:>12.1f}{rates[name] / rates['course']:>7.1f}x{same:>11.1%}")
+        ratio = rates[name] / max(rates[other] for other in rates if other in baselines)
+        print(f"{name:<30}{rates[name]:>12.1f}{ratio:>7.1f}x{same:>11.1%}")
 
 
 if __name__ == "__main__":

@@ -21,11 +21,11 @@ QUICK = {f"{case.group}: {case.name}": case for case in Selection().cases() if c
 
 
 @pytest.mark.parametrize("name", QUICK)
-def test_peers_agree(name):
+def test_baseline_agree(name):
     check_agreement(QUICK[name].build(DEVICE, torch.float32), torch.float32)
 
 
-def test_the_flash_attention_peer_lays_out_its_rows(monkeypatch):
+def test_the_flash_attention_baseline_lays_out_its_rows(monkeypatch):
     """With a stand-in for `varlen_attn`, which needs a GPU."""
 
     def attend(query, key, value, query_starts, key_starts, *longest, scale):
@@ -37,9 +37,9 @@ def test_the_flash_attention_peer_lays_out_its_rows(monkeypatch):
     monkeypatch.setattr(attention_cases, "varlen_attn", attend)
     inputs = [torch.randn(2, *shape).half() for shape in ((3, 5), (4, 5), (4, 9))]
     counts, lengths = torch.tensor([3, 3]), torch.tensor([2, 4])
-    peer = attention_cases.varlen(inputs, counts, lengths, 0.5)
+    baseline = attention_cases.varlen(inputs, counts, lengths, 0.5)
     expected = masked_attention(*inputs, lengths=lengths, scale=0.5)
-    torch.testing.assert_close(peer.finish(peer.call(*peer.prepare(*inputs))), expected)
+    torch.testing.assert_close(baseline.finish(baseline.call(*baseline.prepare(*inputs))), expected)
 
 
 def test_random_cases_follow_their_seed():
@@ -82,7 +82,7 @@ def test_a_file_that_holds_something_else_is_not_replaced(tmp_path, capsys, cont
     assert (tmp_path / "a.json").read_text() == content
 
 
-def test_a_peer_that_cannot_run_is_named(monkeypatch):
+def test_a_baseline_that_cannot_run_is_named(monkeypatch):
     monkeypatch.setattr(other_libraries, "find_spec", lambda name: None)
     case = next(case for name, case in QUICK.items() if "darts" in name)
     note = next(run_case(case, Settings(torch.device("cpu"), torch.float32, {}, 0)))

@@ -7,7 +7,8 @@
 import math
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from random import Random
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 
 from benchmarks.lengths import MULTI30K, SQUAD_PASSAGE, Lengths
+from benchmarks.measure import Setting
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,9 @@ class Contender:
 
     `prepare` turns the problem's inputs into the arguments of `call`, in the layout that suits it
     best. `finish` turns its result into what all contenders must agree on. Both are differentiable.
-    `parameters` are those of a module inside `call`. A peer that is not `exact` takes a popular
+    `parameters` are those of a module inside `call`. A baseline that is not `exact` takes a popular
     shortcut that changes the result; it is timed but not compared. One that is `outside_torch` has
-    no gradients, and threads of its own.
+    no gradients, and threads of its own. Both passes run inside `setting()`.
     """
 
     call: Callable[..., Any]
@@ -34,6 +36,8 @@ class Contender:
     parameters: Sequence[torch.Tensor] = ()
     exact: bool = True
     outside_torch: bool = False
+    compiles: bool = True
+    setting: Setting = nullcontext
 
 
 @dataclass(frozen=True)
@@ -44,15 +48,15 @@ class Problem:
     operations if `bound` is "matrix", bytes read and written if it is "copy". With one entry there
     is no training. `steps` counts a recurrence's dependent steps; on a GPU, such a problem is also
     timed under graph replay. `compiles` is False where `torch.compile` would show nothing, or
-    would take minutes to unroll a Python loop. Where 16-bit rounding makes the peers `drift` from
-    any one answer, results are compared in strict float32. `sizes` says which targets apply. A peer
-    that cannot run here is a string, which says why. `tf32` marks work that is mostly an LSTM's,
-    which on a GPU uses TF32 by default.
+    would take minutes to unroll a Python loop. Where 16-bit rounding makes the baselines `drift`
+    from any one answer, results are compared in strict float32. `sizes` says which targets apply. A
+    baseline that cannot run here is a string, which says why. `tf32` marks work that is mostly a
+    recurrent layer's, which on a GPU uses TF32 by default. `threads` overrides the run's count.
     """
 
     inputs: Sequence[Any]
     ours: Contender
-    peers: Mapping[str, Contender | str]
+    baselines: Mapping[str, Contender | str]
     bound: str
     work: tuple[float, ...]
     steps: int = 0
@@ -60,10 +64,11 @@ class Problem:
     drifts: bool = False
     sizes: dict[str, int] = field(default_factory=dict)
     tf32: bool = False
+    threads: int | None = None
 
     @property
     def racing(self) -> dict[str, Contender]:
-        return {name: way for name, way in self.peers.items() if not isinstance(way, str)}
+        return {name: way for name, way in self.baselines.items() if not isinstance(way, str)}
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,7 @@ class Case:
     name: str
     build: Callable[[torch.device, torch.dtype], Problem]
     quick: bool = False
+    module: str = ""
 
 
 @dataclass(frozen=True)
@@ -85,9 +91,10 @@ class Selection:
     seed: int = 0
 
     def cases(self) -> list[Case]:
-        """The LSTM's come first."""
+        """The LSTM's come first, then the GRU's."""
         cases: list[Case] = []
-        for found in sorted(pkgutil.iter_modules(__path__), key=lambda m: "lstm" not in m.name):
+        modules = pkgutil.iter_modules(__path__)
+        for found in sorted(modules, key=lambda m: ("lstm" not in m.name, "gru" not in m.name)):
             module = import_module(f"{__name__}.{found.name}")
             calls: list[tuple[Any, ...]]
             if self.corpus:
@@ -97,7 +104,8 @@ class Selection:
             else:
                 calls = [("on_text", MULTI30K), ("on_text", SQUAD_PASSAGE), ("fixed",)]
             for name, *args in calls:
-                cases += getattr(module, name)(*args) if hasattr(module, name) else []
+                if hasattr(module, name):
+                    cases += [replace(c, module=found.name) for c in getattr(module, name)(*args)]
         return cases
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from benchmarks.cases import Case, Contender, Problem, sizes_within
 from benchmarks.lengths import MULTI30K, TED, Lengths, uniform
+from benchmarks.onednn import also_on_onednn
 from fastrnn import Ragged, attention_decoder
 
 
@@ -48,12 +49,14 @@ def _problem(
     def padded(x: Ragged, encoded: Ragged, state: Any) -> tuple[Any, ...]:
         return x.to_padded().transpose(0, 1).contiguous(), encoded.to_padded(), state
 
-    peer = Contender(loop, padded, lambda out: out[x.coordinates()], parameters)
-    products = int(targets.sum()) * (4 * width + 9 * hidden) + int(sources.sum()) * 4 * hidden
-    forward = 2.0 * hidden * (products + 2 * int((targets * sources).sum()))
+    baseline = Contender(loop, padded, lambda out: out[x.coordinates()], parameters)
+    terms = int(targets.sum()) * (4 * width + 9 * hidden) + int(sources.sum()) * 4 * hidden
+    forward = 2.0 * hidden * (terms + 2 * int((targets * sources).sum()))
     ours, work = Contender(fused, parameters=parameters), (forward, 3 * forward)
-    peers = {"step loop": peer}
-    return Problem((x, encoded, state), ours, peers, "matrix", work, x.max_length, compiles=False)
+    baselines = also_on_onednn({"step loop": baseline}, device, dtype)
+    return Problem(
+        (x, encoded, state), ours, baselines, "matrix", work, x.max_length, compiles=False
+    )
 
 
 def decoder(

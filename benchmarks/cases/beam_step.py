@@ -25,8 +25,8 @@ def case(batch: int, width: int, words: int, quick: bool = False) -> Case:
         beams = beams._replace(scores=scores)
         # Only the scores are compared, since `topk` breaks ties at will.
         ours = Contender(lambda x: beam_step(x, beams), finish=lambda found: found[0])
-        peer = Contender(lambda x: stock(x, scores), finish=lambda found: found[0])
-        return Problem((logits,), ours, {"log_softmax, topk": peer}, "copy", (logits.nbytes,))
+        baseline = Contender(lambda x: stock(x, scores), finish=lambda found: found[0])
+        return Problem((logits,), ours, {"log_softmax, topk": baseline}, "copy", (logits.nbytes,))
 
     return Case("Beam step", f"B{batch}, width {width}, V {words}", build, quick)
 

@@ -15,7 +15,7 @@ from fastrnn.reference.cross_entropy_over_beam import Frontier
 
 GROUP = "Beam cross-entropy"
 FALL_OFF_RATE = 0.1  # At each step.
-LARGEST_TREE = 20_000_000  # Padded scores. Past this, that peer is far behind the other.
+LARGEST_TREE = 20_000_000  # Padded scores. Past this, that baseline is far behind the other.
 
 
 def search(batch: int, lengths: Lengths, k: int, pruned: bool) -> list[Beam]:
@@ -103,13 +103,13 @@ def build(
         Beam(scores.to(device, dtype), candidates.to(device), gold.to(device))
         for scores, candidates, gold in search(batch, lengths, k, pruned)
     ]
-    peers = {"gather and scatter, ragged": Contender(ragged_loss)}
+    baselines = {"gather and scatter, ragged": Contender(ragged_loss)}
     if batch * k * k * beams[-1].scores.max_length <= LARGEST_TREE:
-        peers["logsumexp, given a padded tree"] = Contender(tree_loss, as_tree)
+        baselines["logsumexp, given a padded tree"] = Contender(tree_loss, as_tree)
     read = sum(len(beam.scores) * k * (8 + dtype.itemsize) for beam in beams)
     written = sum(beam.scores.values.nbytes for beam in beams)
     ours = Contender(lambda *beams: cross_entropy_over_beam(beams))
-    return Problem(beams, ours, peers, "copy", (read, 2 * read + written))
+    return Problem(beams, ours, baselines, "copy", (read, 2 * read + written))
 
 
 def case(batch: int, lengths: Lengths, k: int, pruned: bool, quick: bool = False) -> Case:

@@ -43,12 +43,12 @@ def pad_then_topk(scores: Ragged, k: int) -> tuple[Tensor, Tensor]:
 def build(rows: int, lengths: Lengths, k: int, device: torch.device, dtype: torch.dtype) -> Problem:
     scores = untied_scores(lengths.sample(rows), k).to(device, dtype)
     moved = len(scores.values) * dtype.itemsize + rows * k * (dtype.itemsize + 8)
-    peers = {
+    baselines = {
         "topk, given padded rows": Contender(partial(topk, k=k), lambda x: (padded(x, k),)),
         "pad, then topk": Contender(partial(pad_then_topk, k=k)),
     }
     ours = Contender(partial(kmax_seq_score, k=k))
-    return Problem((scores,), ours, peers, "copy", (moved, 2 * moved))
+    return Problem((scores,), ours, baselines, "copy", (moved, 2 * moved))
 
 
 def case(name: str, rows: int, lengths: Lengths, k: int, quick: bool = False) -> Case:

@@ -1,119 +1,12 @@
 """The LSTM against `nn.LSTM`, on packed and on padded input."""
 
-import copy
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from random import Random
-from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
-
-import fastrnn
-from benchmarks.cases import Case, Contender, Problem, sizes_within
+from benchmarks.cases import Case
 from benchmarks.lengths import SQUAD_QUESTION, SQUAD_SENTENCE, TED, Lengths, uniform
-from benchmarks.other_libraries import flashrnn, onnx_runtime
-
-
-@dataclass(frozen=True)
-class Shape:
-    inputs: int
-    hidden: int
-    layers: int
-    directions: int
-    batch: int
-
-    def __str__(self) -> str:
-        return f"{self.inputs}>{self.hidden} {self.layers}x{self.directions} B{self.batch}"
-
-    def build(self, device: torch.device, dtype: torch.dtype) -> nn.LSTM:
-        sizes = (self.inputs, self.hidden, self.layers)
-        return nn.LSTM(*sizes, bidirectional=self.directions == 2, device=device, dtype=dtype)
-
-    def work(self, tokens: int) -> tuple[float, float]:
-        widths = self.inputs + (self.layers - 1) * self.directions * self.hidden
-        forward = (
-            8.0 * tokens * self.directions * self.hidden * (widths + self.layers * self.hidden)
-        )
-        return forward, 3 * forward
-
-    def problem(
-        self,
-        inputs: Any,
-        ours: Contender,
-        peers: Mapping[str, Contender | str],
-        tokens: int,
-        steps: int,
-    ) -> Problem:
-        work = self.work(tokens)
-        return Problem(
-            inputs,
-            ours,
-            peers,
-            "matrix",
-            work,
-            steps * self.layers,
-            compiles=work[0] < 1e9,  # Compiling changes only the cost of the call.
-            drifts=steps > 256,  # nn.LSTM can sum the steps' gradients in the weights' dtype.
-            sizes=asdict(self),
-            tf32=True,
-        )
-
-
-def _dense(shape: Shape, steps: int, device: torch.device, dtype: torch.dtype) -> Problem:
-    stock = shape.build(device, dtype)
-    ours = fastrnn.convert(copy.copy(stock))
-    x = torch.randn(steps, shape.batch, shape.inputs, device=device, dtype=dtype)
-    # A single step continues from a state; longer runs start from zeros.
-    size = (2, shape.layers * shape.directions, shape.batch, shape.hidden)
-    state = tuple(torch.randn(size, device=device, dtype=dtype)) if steps == 1 else None
-
-    def contender(module: Any) -> Contender:
-        return Contender(lambda x, state: module(x, state)[0], parameters=list(module.parameters()))
-
-    peers = {"nn.LSTM": contender(stock)} | onnx_runtime(stock, x, state)
-    if x.is_cuda and state is None:
-        peers |= flashrnn(stock, x)
-    return shape.problem((x, state), contender(ours), peers, steps * shape.batch, steps)
-
-
-def _ragged(shape: Shape, lengths: Tensor, device: torch.device, dtype: torch.dtype) -> Problem:
-    stock = shape.build(device, dtype)
-    ours = fastrnn.convert(copy.copy(stock))
-    x = torch.randn(int(lengths.max()), shape.batch, shape.inputs, device=device, dtype=dtype)
-    _, *packing = pack_padded_sequence(x, lengths, enforce_sorted=False)
-
-    def packed(module: Any) -> Contender:
-        return Contender(
-            lambda data: module(PackedSequence(data, *packing))[0].data,
-            lambda x: [pack_padded_sequence(x, lengths, enforce_sorted=False).data],
-            lambda data: pad_packed_sequence(PackedSequence(data, *packing))[0],
-            parameters=list(module.parameters()),
-        )
-
-    peers = {
-        "nn.LSTM packed": packed(stock),
-        # Many programs do this, although a reverse direction then starts in the padding.
-        "nn.LSTM padded": Contender(
-            lambda x: stock(x)[0], parameters=list(stock.parameters()), exact=False
-        ),
-    } | onnx_runtime(stock, x, lengths=lengths)
-    return shape.problem((x,), packed(ours), peers, int(lengths.sum()), len(x))
-
-
-def dense(user: str, shape: Shape, steps: int, quick: bool = False) -> Case:
-    name = f"{user} {shape} T{steps}"
-    return Case("Dense LSTM", name, lambda *where: _dense(shape, steps, *where), quick)
-
-
-def ragged(user: str, shape: Shape, lengths: Lengths, quick: bool = False) -> Case:
-    return Case(
-        "Ragged BiLSTM" if shape.directions == 2 else "Ragged one-way LSTM",
-        f"{user} {shape}",
-        lambda *where: _ragged(shape, lengths.sample(shape.batch), *where),
-        quick,
-    )
+from benchmarks.recurrent import Shape, dense, drawn_pair, ragged
 
 
 def on_text(lengths: Lengths) -> Iterator[Case]:
@@ -167,9 +60,4 @@ def fixed() -> Iterator[Case]:
 
 
 def drawn(draw: Random) -> Iterator[Case]:
-    for is_dense in (True, False):
-        hidden, batch, steps = sizes_within(draw, 4e5, (8, 700), (1, 300), (2, 400))
-        inputs = sizes_within(draw, 1e3, (3, 700))[0]
-        shape = Shape(inputs, hidden, draw.choice([1, 1, 2]), draw.choice([1, 2]), batch)
-        lengths = uniform(draw.randint(1, steps // 2), steps)
-        yield dense("drawn", shape, steps) if is_dense else ragged(lengths.name, shape, lengths)
+    yield from drawn_pair(draw, "LSTM")

@@ -1,6 +1,6 @@
-"""masked_attention against batched products around a softmax, and torch's fused attention.
+"""masked_attention against batched matmuls around a softmax, and torch's fused attention.
 
-The peers get their mask ready-made, and need not cope with empty rows or NaN in padding.
+The baselines get their mask ready-made, and need not cope with empty rows or NaN in padding.
 """
 
 from collections.abc import Iterator
@@ -16,10 +16,11 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from benchmarks.cases import Case, Contender, Problem, sizes_within
 from benchmarks.cases.masked_softmax import additive, padding_of
 from benchmarks.lengths import SQUAD_PASSAGE, SQUAD_QUESTION, TED, Lengths, uniform
+from benchmarks.onednn import also_on_onednn
 from fastrnn import Ragged, masked_attention
 
 
-def peers(lengths: Tensor, scale: float, dtype: torch.dtype, one: bool) -> dict[str, Contender]:
+def baselines(lengths: Tensor, scale: float, dtype: torch.dtype, one: bool) -> dict[str, Contender]:
     """Each takes a query of `[B, Q, D]`, a key, and a value unless that is the key."""
     padding = padding_of(lengths)[:, None]
     bias = additive(padding, dtype)
@@ -105,14 +106,14 @@ def case(
             return masked_attention(query, key, value, lengths=lengths, scale=scale)
 
         ours = Contender(attend)
-        others: dict[str, Contender | str] = {**peers(lengths, scale, dtype, one)}
+        others = also_on_onednn(baselines(lengths, scale, dtype, one), device, dtype)
         if device.type == "cuda":
             others["varlen_attn"] = varlen(inputs, counts, lengths, scale)
         if isinstance(queries, Lengths):
             ours = Contender(
                 attend, lambda query, *rest: (Ragged.from_padded(query, counts), *rest)
             )
-            others = {peer: without_padding(way, counts) for peer, way in others.items()}
+            others = {baseline: without_padding(way, counts) for baseline, way in others.items()}
         if one:
             features = sum(x.shape[-1] for x in inputs[1:]) * dtype.itemsize
             read, written = int(lengths.sum()) * features, batch * slots * features

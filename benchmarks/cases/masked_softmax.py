@@ -1,6 +1,6 @@
 """masked_softmax against filling the padding and calling torch.softmax.
 
-The peers get their mask ready-made, and need not cope with empty rows or NaN in padding.
+The baselines get their mask ready-made, and need not cope with empty rows or NaN in padding.
 """
 
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def case(distribution: Lengths, batch: int, queries: int, quick: bool = False) -
         return Problem(
             inputs=(scores,),
             ours=Contender(lambda x: masked_softmax(x, lengths=lengths)),
-            peers={
+            baselines={
                 "masked_fill": Contender(lambda x: x.masked_fill(padding, -torch.inf).softmax(-1)),
                 "additive": Contender(lambda x: (x + bias).softmax(-1)),
             },

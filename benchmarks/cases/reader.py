@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from benchmarks.cases import Case, Contender, Problem
 from benchmarks.lengths import SENTENCES_PER_PASSAGE, SQUAD_QUESTION, SQUAD_SENTENCE
+from benchmarks.onednn import also_on_onednn
 from benchmarks.stock_reader import StockReader, padded
 from fastrnn import Ragged
 from fastrnn.models.gnr.batch import PASSAGE_FEATURES, QUESTION_FEATURES, Batch
@@ -27,7 +28,7 @@ SHAPES = {
     "default": Config(),
     "authors'": Config(300, 200, 200, question_layers=3, passage_layers=3),
 }
-PEERS = {
+BASELINES = {
     "nn.LSTM padded": (False, False),
     "nn.LSTM padded, spans packed": (False, True),
     "nn.LSTM packed": (True, True),
@@ -94,12 +95,13 @@ def build(
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         return Contender(call, parameters=weights, **options)
 
-    stock = {name: StockReader(network, *packing) for name, packing in PEERS.items()}
-    peers = {name: contender(m, m, prepare=lambda b: [padded(b)]) for name, m in stock.items()}
+    stock = {name: StockReader(network, *packing) for name, packing in BASELINES.items()}
+    forms = {name: contender(m, m, prepare=lambda b: [padded(b)]) for name, m in stock.items()}
+    baselines = also_on_onednn(forms, device, dtype)
     work = operations(network, batch)
     ours = contender(network, partial(fused, network))
     traits: dict[str, Any] = {"compiles": False, "drifts": True, "tf32": True}
-    return Problem((batch.to(device),), ours, peers, "matrix", (work, 3 * work), **traits)
+    return Problem((batch.to(device),), ours, baselines, "matrix", (work, 3 * work), **traits)
 
 
 def case(shape: str, size: int, sorted_by_length: bool = False, quick: bool = False) -> Case:

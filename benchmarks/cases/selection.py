@@ -85,14 +85,14 @@ def build(
     positions = choose((x if whole_rows else x.values).lengths, k).to(device)
     x = x.to(device, dtype)
     ours, stock = (sub_nested_seq, stock_rows) if whole_rows else (seq_slice, stock_suffixes)
-    peers = {name: Contender(partial(stock, gather)) for name, gather in GATHERS.items()}
+    baselines = {name: Contender(partial(stock, gather)) for name, gather in GATHERS.items()}
     if whole_rows:
-        peers["index_select, given and giving padded rows"] = PADDED_ROWS
+        baselines["index_select, given and giving padded rows"] = PADDED_ROWS
     read, written = x.innermost.values.nbytes, ours(x, positions).innermost.values.nbytes
     # Repeated tokens are read from memory once.
     forward = min(read, written) + written
     return Problem(
-        (x, positions), Contender(ours), peers, "copy", (forward, forward + written + read)
+        (x, positions), Contender(ours), baselines, "copy", (forward, forward + written + read)
     )
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from benchmarks.cases import Case, Contender, Problem
 from benchmarks.course_nmt import CourseNMT, Sentences
 from benchmarks.lengths import TED, Lengths
+from benchmarks.onednn import also_on_onednn
 from fastrnn import Ragged
 from fastrnn.models import NMT, Vocab, VocabEntry
 from fastrnn.models.vocab import MARKERS
@@ -39,8 +40,8 @@ def _sentences(lengths: Lengths, count: int, words: int) -> list[list[str]]:
     return [list(map(str, torch.randint(4, words, (size,)).tolist())) for size in sizes]
 
 
-def _products(source: Sentences, steps: int, words: int) -> float:
-    """Operations in the weights' products, for the sources and this many decoded tokens."""
+def _flops(source: Sentences, steps: int, words: int) -> float:
+    """Operations in the weights' matmuls, for the sources and this many decoded tokens."""
     return 2.0 * SIZE * (20 * SIZE * sum(map(len, source)) + (13 * SIZE + words) * steps)
 
 
@@ -68,10 +69,12 @@ def training(method: str, lengths: Lengths, words: tuple[int, int], quick: bool 
             Contender(call, lambda _: (), parameters=list(owner.parameters()))
             for call, owner in zip(calls[method], (model, course), strict=True)
         )
-        work = _products(source, sum(sizes[1]) - BATCH, words[1])
+        work = _flops(source, sum(sizes[1]) - BATCH, words[1])
         steps = max(sizes[1]) - 1 if method == "loss" else 0
-        peers = {"course": theirs}
-        return Problem(padded[:1], ours, peers, "matrix", (work, 3 * work), steps, compiles=False)
+        baselines = also_on_onednn({"course": theirs}, device, dtype)
+        return Problem(
+            padded[:1], ours, baselines, "matrix", (work, 3 * work), steps, compiles=False
+        )
 
     return Case("Translator", f"{method}, {lengths.name}, V {words[1]}, B{BATCH}", build, quick)
 
@@ -96,9 +99,10 @@ def search(count: int, lengths: Lengths, words: tuple[int, int], quick: bool = F
                 lambda: [course.beam_search(sentence, WIDTH, steps) for sentence in source],
             )
         )
-        work = _products(source, count * (1 + WIDTH * (steps - 1)), words[1])
+        work = _flops(source, count * (1 + WIDTH * (steps - 1)), words[1])
         ids = course.padded(source, model.vocab.src)
-        return Problem((ids,), ours, {"course": theirs}, "matrix", (work,), compiles=False)
+        baselines = also_on_onednn({"course": theirs}, device, dtype)
+        return Problem((ids,), ours, baselines, "matrix", (work,), compiles=False)
 
     name = f"{count} x {lengths.name}, V {words[1]}, width {WIDTH}, {steps} steps"
     return Case("Translator's search", name, build, quick)

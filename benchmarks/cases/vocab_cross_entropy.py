@@ -1,9 +1,10 @@
 """vocab_cross_entropy against a linear layer with torch's loss, and against `linear_cross_entropy`.
 
-The peers get real tokens only, as we do.
+The baselines get real tokens only, as we do.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.cases import Case, Contender, Problem, sizes_within
+from benchmarks.onednn import also_on_onednn
 from fastrnn import vocab_cross_entropy
 
 GROUP = "Vocabulary loss"
@@ -19,6 +21,12 @@ GROUP = "Vocabulary loss"
 
 def plain(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str) -> Tensor:
     return F.cross_entropy(F.linear(hidden, weight).float(), target, reduction=reduction)
+
+
+def on_mkldnn_input(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str) -> Tensor:
+    """This layout reaches oneDNN on any x86 processor, in both passes."""
+    logits = F.linear(hidden.to_mkldnn(), weight).to_dense()
+    return F.cross_entropy(logits, target, reduction=reduction)
 
 
 def chunked(hidden: Tensor, weight: Tensor, target: Tensor, reduction: str) -> Tensor:
@@ -40,13 +48,16 @@ def case(tokens: int, size: int, words: int, use: str = "sum", quick: bool = Fal
                 return Contender(lambda x, w: loss(x, w, target, reduction="none", **hints).sum())
             return Contender(lambda x, w: loss(x, w, target, reduction=use))
 
-        peers: dict[str, Contender | str] = {"linear": way(plain)}
+        baselines: dict[str, Contender | str] = {"linear": way(plain)}
         if use == "sum":
             exists = hasattr(torch.nn, "LinearCrossEntropyOptions")
-            peers["linear_cross_entropy"] = way(chunked) if exists else "this torch lacks it"
-        product = 2 * tokens * size * words
+            baselines["linear_cross_entropy"] = way(chunked) if exists else "this torch lacks it"
+        baselines = also_on_onednn(baselines, device, dtype)
+        if hidden.is_cpu and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            baselines["linear, to_mkldnn"] = replace(way(on_mkldnn_input), compiles=False)
+        flops = 2 * tokens * size * words
         ours = way(vocab_cross_entropy, equal_weights=True)
-        return Problem((hidden, weight), ours, peers, bound="matrix", work=(product, 3 * product))
+        return Problem((hidden, weight), ours, baselines, bound="matrix", work=(flops, 3 * flops))
 
     return Case(GROUP, f"{tokens} tokens, H {size}, V {words}, {use}", build, quick)
 
