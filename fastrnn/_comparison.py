@@ -100,21 +100,31 @@ def results_and_gradients(
     return found | {f"gradient {i}": grad for i, grad in enumerate(grads)}
 
 
+def expected_of(
+    function: Callable[..., Any], args: Sequence[Any], dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """The float64 reference's results and gradients, on `args` as `dtype` rounds them."""
+    rounded = placed(placed(args, dtype, "cpu"), torch.float64, "cpu")
+    with backend("reference"):
+        return results_and_gradients(function, rounded, dtype)
+
+
 def verify(
     function: Callable[..., Any],
     args: Sequence[Any],
     dtype: torch.dtype,
     device: torch.device | str,
     tolerance: float | None = None,
+    expected: dict[str, Tensor] | None = None,
 ) -> float:
     """Run `function(*args)` in `dtype` on `device`, with and without gradients.
 
     `args` may nest CPU tensors and `Ragged`s. Returns the largest relative error, or raises
-    AssertionError if it is above the tolerance, which by default is the dtype's.
+    AssertionError if it is above the tolerance, which by default is the dtype's. Calls on several
+    back ends can share one `expected`, from `expected_of`.
     """
+    expected = dict(expected or expected_of(function, args, dtype))
     args = placed(args, dtype, device)
-    with backend("reference"):
-        expected = results_and_gradients(function, placed(args, torch.float64, "cpu"), dtype)
     actual = results_and_gradients(function, args, dtype)
     with torch.no_grad():
         for name, result in results_and_gradients(function, args, dtype).items():

@@ -2,27 +2,60 @@
 
 import gzip
 import json
+from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
 import benchmarks.__main__ as command
-from benchmarks import other_libraries, report, targets
+from benchmarks import measure, onednn, other_libraries, report, targets
 from benchmarks.cases import Contender, Selection
 from benchmarks.cases import masked_attention as attention_cases
 from benchmarks.lengths import MULTI30K, read_corpus
 from benchmarks.runner import Settings, check_agreement, run_case
 from fastrnn import Ragged, masked_attention
+from tests.support import ROOT
 from tests.support.backends import DEVICE
 
 QUICK = {f"{case.group}: {case.name}": case for case in Selection().cases() if case.quick}
+# By group, its first quick case. The others differ in size alone.
+FIRST = {case.group: case for case in reversed(QUICK.values())}
 
 
-@pytest.mark.parametrize("name", QUICK)
-def test_baseline_agree(name):
-    check_agreement(QUICK[name].build(DEVICE, torch.float32), torch.float32)
+@pytest.mark.parametrize("group", FIRST)
+def test_baselines_agree(group):
+    check_agreement(FIRST[group].build(DEVICE, torch.float32), torch.float32)
+
+
+def test_a_baseline_that_is_far_behind_leaves_the_race(monkeypatch):
+    costs, turns = {"ours": 9.0, "best": 1.0, "close": 1.2, "slow": 1.5, "slowest": 5.0}, Counter()
+
+    def clock(job, *_):
+        turns[job] += 1
+        return costs[job]
+
+    monkeypatch.setattr(measure, "_clock", clock)
+    timings = measure.race({name: name for name in costs}, DEVICE, 0, rivals=[*costs][1:])
+    assert {name: timing.seconds for name, timing in timings.items()} == costs
+    assert turns["ours"] == turns["best"] == turns["close"] > turns["slow"] > turns["slowest"]
+
+
+def test_the_switch_to_onednn_is_left_out_where_it_rounds(monkeypatch):
+    monkeypatch.setattr(onednn, "_reason_against", onednn._reason_against.__wrapped__)
+    monkeypatch.setattr(onednn, "_switched_on", lambda: torch.autocast("cpu", torch.bfloat16))
+    found = onednn.also_on_onednn({"mm": Contender(torch.mm)}, torch.device("cpu"), torch.float32)
+    assert [name for name, way in found.items() if isinstance(way, Contender)] == ["mm"]
+
+
+def test_every_target_has_cases():
+    sizes = {"hidden": 256, "batch": 32}
+    timings = {name: {"seconds": 1} for name in ("fastrnn", "nn.LSTM", "ONNX Runtime")}
+    row = {"sizes": sizes, "timings": timings, "peak_bytes": [1e9, 1e9]}
+    row |= dict.fromkeys(("ratio", "share", "thread_gain"), 1)
+    groups = {case.group for case in Selection().cases()}
+    rows = [row | {"group": group, "mode": mode} for group in groups for mode in targets.MODES]
+    assert [t.work for t in targets.TARGETS if not any(map(t.figure, rows))] == []
 
 
 def test_the_flash_attention_baseline_lays_out_its_rows(monkeypatch):
@@ -48,13 +81,13 @@ def test_random_cases_follow_their_seed():
 
 
 def test_the_manual_shows_the_recorded_results():
-    page = (Path(__file__).parents[1] / "docs/benchmarks.md").read_text()
+    page = (ROOT / "docs/benchmarks.md").read_text()
     for table in "\n".join(targets.lines(targets.read_rows(*targets.FILES))).split("\n\n"):
         assert table in page
 
 
 def test_a_wrong_result_is_not_timed():
-    problem = next(iter(QUICK.values())).build(DEVICE, torch.float32)
+    problem = FIRST["Dense LSTM"].build(DEVICE, torch.float32)
     ours = problem.ours
     wrong = Contender(ours.call, ours.prepare, lambda y: [-t for t in [ours.finish(y)]])
     with pytest.raises(AssertionError, match="differs from"):

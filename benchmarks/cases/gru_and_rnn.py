@@ -15,8 +15,9 @@ CELLS = ("GRU", "RNN")
 
 
 def on_text(lengths: Lengths) -> Iterator[Case]:
+    short = bool(lengths.population.median() < 50)
     for cell in CELLS:
-        yield ragged(lengths.name, Shape(256, 256, 1, 2, 32, cell), lengths, quick=cell == "GRU")
+        yield ragged(lengths.name, Shape(256, 256, 1, 2, 32, cell), lengths, quick=short)
 
 
 def fixed() -> Iterator[Case]:

@@ -7,6 +7,7 @@ from torch.utils import _pytree as pytree
 
 import fastrnn
 from fastrnn._comparison import placed, results_and_gradients
+from tests.support import THOROUGH
 from tests.support.backends import DEVICE
 from tests.support.calls import (
     CORE,
@@ -17,6 +18,7 @@ from tests.support.calls import (
     loss_of,
     recorded_calls,
 )
+from tests.support.cases import first_of_each_op
 
 
 @pytest.fixture(params=CORE)
@@ -37,7 +39,10 @@ def test_opcheck(case):
             lambda t, forward=forward: t.detach().requires_grad_(forward and t.requires_grad),
             args,
         )
-        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+        # Its remaining check traces both passes with dynamic sizes, as the test of compiling does.
+        quick = {"test_utils": ("test_schema", "test_autograd_registration", "test_faketensor")}
+        report = torch.library.opcheck(op, args, **({} if THOROUGH else quick))
+        assert set(report.values()) == {"SUCCESS"}
 
 
 def test_dispatcher_route_equals_direct_route(case):
@@ -124,7 +129,10 @@ def test_autocast(case, dtype):
 def test_compile_fullgraph(case):
     torch.compiler.reset()
     args = placed(case.args(), torch.float32, DEVICE)
-    compiled = torch.compile(case.function, fullgraph=True, dynamic=True)
+    # Inductor sees the same op in each of its cases, and takes seconds to build what surrounds it.
+    lowered = THOROUGH or case in first_of_each_op(lambda case: case.core).values()
+    compiler = "inductor" if lowered else "aot_eager"
+    compiled = torch.compile(case.function, fullgraph=True, dynamic=True, backend=compiler)
     actual = results_and_gradients(compiled, args, torch.float32)
     assert_agree(actual, results_and_gradients(case.function, args, torch.float32))
 
