@@ -8,7 +8,7 @@ def clipped_step(optimizer: torch.optim.Optimizer, clip: float, examples: float)
     """Step on the gradients divided by `examples`, and then scaled to a norm of at most `clip`.
 
     Returns 1 if the step was skipped because they were not finite, and otherwise 0. The optimiser
-    must be fused: its hooks for loss scaling do all this with no further pass and no wait.
+    must be fused: its hooks for loss scaling do all this in that pass, and never synchronise.
     """
     if not optimizer.defaults.get("fused"):
         raise ValueError("optimizer must be made with fused=True")

@@ -137,7 +137,7 @@ class _Trainer:
         if self.run.processes > 1:
             # The first backward pass lays out the all-reduce, and with it the order of its sums.
             self._backward(np.arange(1))
-        # Processes would have to agree on the update at which to stop, which costs a wait at each.
+        # Processes would have to agree on the update at which to stop, by synchronising at each.
         with _deferred_interrupts(self.run.processes == 1) as interrupts:
             while not self._finished() and not interrupts:
                 self._epoch(interrupts)

@@ -28,7 +28,7 @@ def selection(
     """The output's values, offsets and groups; each segment's first token; and its bounds.
 
     Flat input counts as one example. The bounds are the shape of an empty tensor,
-    `[longest row, largest example, 0]`, where the host reads them without waiting.
+    `[longest row, largest example, 0]`, where the host reads them without synchronising.
     """
     read = slots_read(indices, starts, ends)
     owner, column = read.nonzero(as_tuple=True)

@@ -152,12 +152,12 @@ def test_an_answer_does_not_depend_on_its_batch(model):
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_a_word_that_is_not_finite_spoils_only_its_own_example(model, value):
+def test_a_word_that_is_not_finite_affects_only_its_own_example(model, value):
     pairs = [("Who?", "A ship left."), ("What?", "Tea went. Salt went."), ("When?", "In Oslo.")]
     expected = model.answer_all(pairs, 4)
     model.network.vectors.weight.data[model.vocab["tea"]] = value
     found = model.answer_all(pairs, 4)
-    # The spoilt example keeps other paths, and a GPU chooses its kernels by the number of rows.
+    # The poisoned example keeps other paths, and a GPU chooses its kernels by the number of rows.
     rounding = 0 if DEVICE.type == "cpu" else 1e-4
     for answer, wanted in zip(found[0] + found[2], expected[0] + expected[2], strict=True):
         assert answer[:3] == wanted[:3]

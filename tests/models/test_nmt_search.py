@@ -43,7 +43,7 @@ def test_golden_search(case):
 
 
 @golden_cases("nmt_model")
-def test_the_benchmarks_peer_gives_the_courses_results(case):
+def test_the_benchmarks_baseline_gives_the_courses_results(case):
     course, source = CourseNMT(golden_model(case)), words(case["source"])
     assert_golden(course(source, words(case["target"])), case["log_likelihood"])
     for run in case["beam_search"]:

@@ -1,4 +1,4 @@
-"""The decoder's meaning, dropout, threads and refusals. tests/support/cases holds the shapes."""
+"""The decoder's meaning, dropout, threads and errors. tests/support/cases holds the shapes."""
 
 import pytest
 import torch

@@ -231,14 +231,14 @@ def test_crowds_of_ties_agree_with_the_reference(kernel_backend, width, words):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the emulator is for machines without one")
-@pytest.mark.parametrize("card", CARDS)
-def test_the_widest_beam_fits_every_card(card):
+@pytest.mark.parametrize("gpu", CARDS)
+def test_the_widest_beam_fits_every_gpu(gpu):
     logits, scores = torch.randn(WIDEST_BEAM, 3), [0.0] * 4 + [-inf] * (WIDEST_BEAM - 4)
     expected = step(logits, scores, "cpu")
     beams = Beams.start(1, WIDEST_BEAM, end=END, max_length=9)._replace(
         scores=torch.tensor([scores])
     )
-    with Backend("emulated").active(), emulate(card):
+    with Backend("emulated").active(), emulate(gpu):
         actual = beam_step(Ragged(logits[:4], [0, 4]), beams)
     torch.testing.assert_close(actual[:5], expected[:5])
 

@@ -140,7 +140,7 @@ def test_threads_share_rows(threads, dtype):
 
 
 @one_and_many
-def test_autocast_casts_like_a_matrix_product(backend, queries):
+def test_autocast_casts_like_a_matmul(backend, queries):
     query, key, value = placed(padded(queries, [4, 4], 5, 3)()[:3], torch.float32, backend.device)
     with torch.autocast(backend.device.type, torch.bfloat16):
         results = weighted(query, key.half(), value)

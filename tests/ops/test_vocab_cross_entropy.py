@@ -104,16 +104,20 @@ def test_nan_stays_with_its_token(kernel_backend):
     args = small(kernel_backend.device)
     hidden, weight, target, bias = args
     ignored = target == -100
-    spoilt = torch.arange(9, device=hidden.device) == 1
+    poisoned = torch.arange(9, device=hidden.device) == 1
     clean = vocab_cross_entropy(*args, reduction="none")
     losses = vocab_cross_entropy(
-        hidden + torch.where(spoilt, torch.nan, 0)[:, None], weight, target, bias, reduction="none"
+        hidden + torch.where(poisoned, torch.nan, 0)[:, None],
+        weight,
+        target,
+        bias,
+        reduction="none",
     )
     upstream = torch.where(ignored, torch.nan, 1)
     (grad,), (clean_grad,) = (torch.autograd.grad(y, hidden, upstream) for y in (losses, clean))
     assert losses[1].isnan() and grad[1].isnan().all() and not grad[ignored].any()
-    assert torch.equal(losses[~spoilt], clean[~spoilt])
-    assert torch.equal(grad[~spoilt], clean_grad[~spoilt])
+    assert torch.equal(losses[~poisoned], clean[~poisoned])
+    assert torch.equal(grad[~poisoned], clean_grad[~poisoned])
 
 
 def test_float16_gradients_are_scaled_before_they_are_rounded(kernel_backend):

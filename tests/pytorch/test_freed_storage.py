@@ -13,8 +13,8 @@ from fastrnn._comparison import placed, tensors_in
 from tests.support.backends import CPU_BACKENDS, DEVICE, GPU_BACKEND, backend_fixture
 from tests.support.calls import CORE, recorded_calls
 
-# The second is torch's own refusal to take a view of such a tensor.
-REFUSAL = "was freed or shrunk|out of bounds for storage"
+# The second is torch's own error for a view of such a tensor.
+FREED = "was freed or shrunk|out of bounds for storage"
 
 each_route = backend_fixture(["reference", CPU_BACKENDS[-1], GPU_BACKEND])
 
@@ -35,26 +35,26 @@ def shrunk(tensor):
     return free(strided(tensor), tensor.nbytes - (tensor.numel() == 1))
 
 
-def each_one_damaged(args, damage):
+def each_one_invalid(args, invalidate):
     flat, structure = pytree.tree_flatten(args)
     for i, leaf in enumerate(flat):
         if isinstance(leaf, torch.Tensor) and leaf.numel():
-            yield structure.unflatten([*flat[:i], damage(leaf), *flat[i + 1 :]])
+            yield structure.unflatten([*flat[:i], invalidate(leaf), *flat[i + 1 :]])
 
 
-@pytest.mark.parametrize("damage", [lambda t: free(t.clone()), shrunk], ids=["freed", "shrunk"])
+@pytest.mark.parametrize("invalidate", [lambda t: free(t.clone()), shrunk], ids=["freed", "shrunk"])
 @pytest.mark.parametrize("mode", ["training", "inference", "autocast", "float64"])
 @pytest.mark.parametrize("name", CORE)
-def test_each_argument(each_route, name, mode, damage):
+def test_each_argument(each_route, name, mode, invalidate):
     case, device = CORE[name], each_route.device
     args = placed(case.args(), torch.float64 if mode == "float64" else torch.float32, device)
     if name.endswith("-packed"):  # The case itself would copy these to the host.
         args[3]["packing"][0] = args[3]["packing"][0].cpu()
     contexts = {"inference": torch.no_grad(), "autocast": torch.autocast(device.type)}
     with contexts.get(mode, nullcontext()):
-        for damaged in each_one_damaged(args, damage):
-            with pytest.raises(RuntimeError, match=REFUSAL):
-                case.function(*damaged)
+        for invalid in each_one_invalid(args, invalidate):
+            with pytest.raises(RuntimeError, match=FREED):
+                case.function(*invalid)
 
 
 @pytest.mark.parametrize("name", CORE)
@@ -62,9 +62,9 @@ def test_each_argument_of_each_registered_op(name):
     """This is how compiled and exported graphs call them, in both passes."""
     for op, args in recorded_calls(CORE[name]):
         args = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
-        for damaged in each_one_damaged(args, shrunk):
+        for invalid in each_one_invalid(args, shrunk):
             with pytest.raises(RuntimeError, match=rf"storage of \S+ in {op._opname} was freed"):
-                op(*damaged)
+                op(*invalid)
 
 
 @pytest.mark.parametrize("name", CORE)
@@ -103,10 +103,10 @@ def test_each_weight_of_a_module(options, lengths):
         lstm = fastrnn.LSTM(3, 4, 2, **options, device=DEVICE)
         loss = lstm(x, lengths=lengths)[0].sum()
         free(getattr(lstm, name))
-        with pytest.raises(RuntimeError, match=REFUSAL):
+        with pytest.raises(RuntimeError, match=FREED):
             lstm(x, lengths=lengths)
         if "peephole" not in name:  # Backward reads a copy of those.
-            with pytest.raises(RuntimeError, match=REFUSAL):
+            with pytest.raises(RuntimeError, match=FREED):
                 loss.backward()
 
 
@@ -125,9 +125,9 @@ def test_under_a_transform_and_in_a_subclass():
     scores = torch.randn(2, 3, device=DEVICE)
     tagged = scores.as_subclass(Tagged)
     free(scores)
-    with pytest.raises(RuntimeError, match=REFUSAL):
+    with pytest.raises(RuntimeError, match=FREED):
         torch.func.vmap(fastrnn.masked_softmax)(scores)
-    with pytest.raises(RuntimeError, match=REFUSAL):
+    with pytest.raises(RuntimeError, match=FREED):
         fastrnn.masked_softmax(tagged)
 
 
@@ -169,6 +169,6 @@ OTHER_READERS = {
 def test_other_readers(name):
     function, build = OTHER_READERS[name]
     function(build())
-    for damaged in each_one_damaged(build(), shrunk):
-        with pytest.raises(RuntimeError, match=REFUSAL):
-            function(damaged)
+    for invalid in each_one_invalid(build(), shrunk):
+        with pytest.raises(RuntimeError, match=FREED):
+            function(invalid)

@@ -110,5 +110,5 @@ def test_running_out_of_memory_raises():
         timeout=600,
     )
     assert done.returncode == 0, done.stdout + done.stderr[-2000:]
-    refusals = dict(line.split() for line in done.stdout.splitlines())
-    assert set(refusals) == set(LARGE) and all(int(count) > 0 for count in refusals.values())
+    errors = dict(line.split() for line in done.stdout.splitlines())
+    assert set(errors) == set(LARGE) and all(int(count) > 0 for count in errors.values())

@@ -144,7 +144,7 @@ def test_a_ragged_is_a_dataclass_that_keeps_its_bound(x):
         assert other.to_padded().shape == (2, 8, 3)
     assert len({ragged, dataclasses.replace(ragged)}) == 2
     unbounded = Ragged(x, ragged.offsets)
-    assert dataclasses.replace(unbounded).known_max_length is None  # Reading it would wait.
+    assert dataclasses.replace(unbounded).known_max_length is None  # Reading it would synchronise.
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="only a GPU's driver pins memory")

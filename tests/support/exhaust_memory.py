@@ -1,6 +1,6 @@
 """Calls a large case of each op under ever higher limits on memory, until it succeeds.
 
-Prints each op's number of refusals. A crash or a hang is the failure looked for.
+Prints each op's number of errors. A crash or a hang is the failure looked for.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ malloc = ctypes.CDLL(None).malloc
 malloc.restype = ctypes.c_void_p
 
 
-def refusals(case):
+def errors(case):
     args = placed(case.args(), torch.float32, "cpu")
     expected = results_and_gradients(case.function, args, torch.float32)
     limits = resource.getrlimit(resource.RLIMIT_AS)
@@ -46,4 +46,4 @@ if __name__ == "__main__":
     ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     torch.set_num_threads(2)
     for op, case in first_of_each_op(lambda case: case.large).items():
-        print(op, refusals(case), flush=True)
+        print(op, errors(case), flush=True)

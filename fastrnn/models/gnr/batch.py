@@ -81,7 +81,7 @@ class Batch(NamedTuple):
         return cls(questions, question_features, passages, passage_features, layout)
 
     def to(self, device: torch.device) -> "Batch":
-        """On `device`, without waiting for the copies."""
+        """On `device`, without synchronising."""
 
         def moved(part: Any) -> Any:
             if isinstance(part, Ragged):

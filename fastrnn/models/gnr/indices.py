@@ -31,7 +31,7 @@ def runs(firsts: Integers, lengths: Integers) -> tuple[Integers, Integers]:
 
 
 def upload(arrays: Sequence[Integers], device: torch.device) -> Sequence[Tensor]:
-    """Each array as a flat tensor on `device`, by one copy that waits for nothing."""
+    """Each array as a flat tensor on `device`, by one copy that does not synchronise."""
     # Each starts at a multiple of 16 bytes, since Triton compiles again for another alignment.
     parts = [part for array in arrays for part in (array.ravel(), _PADDING[: array.size % 2])]
     joined = mark_private(move(torch.from_numpy(np.concatenate(parts)), device))

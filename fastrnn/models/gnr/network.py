@@ -54,7 +54,7 @@ class Network(nn.Module):
             self.word_input.weight[:, word:] *= 4
 
     def forward(self, batch: Batch, search: Search) -> list[Step]:
-        """On a GPU this waits twice: for the sentences' and starts' scores, and for the ends'."""
+        """On a GPU this synchronises twice: for sentences' and starts' scores, then ends'."""
         layout, width = batch.layout, search.beam_size
         question, states = self.encode(batch)
         sizes = [sum(self.scorer_sizes[:2]), sum(self.scorer_sizes[2:])]

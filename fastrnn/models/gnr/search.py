@@ -1,7 +1,7 @@
 """The steps of the beam search: which positions of which rows they keep, and their loss.
 
 The device scores, and the host chooses. A choice sets the sizes of the next step, so the host would
-have to wait for it anyway, and a few thousand scores are ranked in less time than launches take.
+have to synchronise anyway, and a few thousand scores are ranked in less time than launches take.
 """
 
 from typing import Any, NamedTuple
@@ -95,7 +95,7 @@ class Step(NamedTuple):
 
 
 def fetch(scores: Tensor) -> Scores:
-    """On the host. This waits for a GPU."""
+    """On the host. On a GPU this synchronises."""
     return scores.detach().cpu().numpy()
 
 

@@ -129,7 +129,7 @@ class NMT(Saveable):
     def loss(self, source: Ragged, target: Ragged, label_smoothing: float = 0.0) -> Tensor:
         """The cross-entropy summed over all tokens, from rows of ids. Targets have their markers.
 
-        This is the faster way to train. On a GPU it never waits for the device, and a CUDA graph
+        This is the faster way to train. On a GPU it never synchronises, and a CUDA graph
         can hold it, as long as both arguments know their `max_length`.
         """
         outputs, gold = self._teacher_forced(source, target)

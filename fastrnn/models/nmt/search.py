@@ -63,7 +63,7 @@ def never_blank(
 ) -> list[list[Hypothesis]]:
     """`run(sources, not_first)`, with some text in every hypothesis.
 
-    A subword may be a bare space, and many sound translations begin with it. So it is banned only
+    A subword may be a bare space, and many valid translations begin with it. So it is banned only
     in a second search, of the sentences whose best translation was nothing else.
     """
     join, results = vocab.tokenizer.join, run(sources, [END])

@@ -17,11 +17,11 @@ from tests.support.libraries import host_as_gpu
 # The shared memory that one block may have, by compute capability. Triton lays it out alike for all
 # of 8.x, so 8.0 stands for them, with the limit of the smallest.
 SHARED_KIB = {80: 99, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-CARDS = [int(card) for card in os.environ.get("FASTRNN_TEST_CARDS", "80,90").split(",")]
+CAPABILITIES = [int(name) for name in os.environ.get("FASTRNN_TEST_CARDS", "80,90").split(",")]
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
-class Card:
+class Driver:
     """As much of a Triton driver as compiling needs."""
 
     def __init__(self, capability):
@@ -50,11 +50,11 @@ def main(name):
 
     def compile_only(kernel, *args, grid, warmup, **kwargs):
         assert all(size <= limit for size, limit in zip(grid, GRID_LIMITS, strict=False))
-        variants = [(capability, args) for capability in CARDS]
-        if dtype == torch.float16:  # One dtype and card show whether the integer types agree.
-            variants.append((CARDS[0], widened(kernel, args)))
+        variants = [(capability, args) for capability in CAPABILITIES]
+        if dtype == torch.float16:  # One dtype and GPU show whether the integer types agree.
+            variants.append((CAPABILITIES[0], widened(kernel, args)))
         for capability, variant in variants:
-            driver.set_active(Card(capability))
+            driver.set_active(Driver(capability))
             binary = run(kernel, *variant, grid=grid, warmup=True, **kwargs)
             if binary.hash not in compiled:
                 sources.append(binary.asm["source"])
