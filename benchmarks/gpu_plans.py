@@ -59,9 +59,9 @@ def time_plans(precision: str, hidden: int, batch: int) -> Times:
         torch.cuda.synchronize()
     passes: list[list[float]] = []  # When each one's recurrent kernels began and ended.
     for event in sorted(record.events(), key=lambda event: event.time_range.start):
-        if "lstm_prepare" in event.name:
+        if "rnn_prepare" in event.name:
             passes.append([])
-        elif "lstm_team" in event.name or "lstm_step" in event.name:
+        elif "rnn_team" in event.name or "rnn_step" in event.name:
             passes[-1] += event.time_range.start, event.time_range.end
     times = [(max(moments) - min(moments)) / STEPS for moments in passes]
     return {name: times[4 * i + 2 : 4 * i + 4] for i, name in enumerate(graphs)}

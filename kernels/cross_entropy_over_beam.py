@@ -34,10 +34,10 @@ def _read_rows(offsets, prefixes, row, present, tokens, step):
     """Each row's first token, its length, and the score of the path that leads to it."""
     begin = tl.load(offsets + row, present, other=0)
     end = tl.load(offsets + row + 1, present, other=0)
-    sound = (begin >= 0) & (begin <= end) & (end <= tokens)
-    require_in_bounds(sound)
+    valid = (begin >= 0) & (begin <= end) & (end <= tokens)
+    require_in_bounds(valid)
     prefix = tl.load(prefixes + row, present & scalar_mask(step > 0), other=0.0)
-    return begin, tl.where(sound, end - begin, 0), prefix
+    return begin, tl.where(valid, end - begin, 0), prefix
 
 
 @triton.jit
@@ -82,12 +82,12 @@ def _grow(
     first = tl.load(here + _FIRST, step > 0, other=example)
     end = tl.load(here + _END, step > 0, other=example + 1)
     gold_row = tl.load(here + _GOLD_ROW, step > 0, other=example)
-    sound = (end <= rows) & ((example < examples - 1) | (end == rows))
-    sound &= tl.load(groups + example, given(groups), other=first) == first
-    sound &= tl.load(groups + example + 1, given(groups), other=end) == end
-    require_in_bounds(sound & (tl.load(offsets) == 0) & (tl.load(offsets + rows) == tokens))
-    first, end = tl.where(sound, first, 0), tl.where(sound, end, 0)
-    gold_row = tl.where(sound, gold_row, -1)
+    valid = (end <= rows) & ((example < examples - 1) | (end == rows))
+    valid &= tl.load(groups + example, given(groups), other=first) == first
+    valid &= tl.load(groups + example + 1, given(groups), other=end) == end
+    require_in_bounds(valid & (tl.load(offsets) == 0) & (tl.load(offsets + rows) == tokens))
+    first, end = tl.where(valid, first, 0), tl.where(valid, end, 0)
+    gold_row = tl.where(valid, gold_row, -1)
 
     gold = tl.load(golds + example)
     gold_column = k.to(tl.int64)

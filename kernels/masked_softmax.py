@@ -26,13 +26,13 @@ def locate(offsets, lengths, row, rows, width, total, rows_per_length):
     ragged = present & given(offsets)
     begin = tl.load(offsets + row, ragged, other=row * width)
     end = tl.load(offsets + row + 1, ragged, other=row * width + width)
-    sound = (begin >= 0) & (begin <= end) & (end <= total)
-    sound &= ((row > 0) | (begin == 0)) & ((row < rows - 1) | (end == total))
+    valid = (begin >= 0) & (begin <= end) & (end <= total)
+    valid &= ((row > 0) | (begin == 0)) & ((row < rows - 1) | (end == total))
     length = tl.load(lengths + row // rows_per_length, present & given(lengths), other=end - begin)
-    sound &= (length >= 0) & (length <= end - begin)
-    kept = sound & present
+    valid &= (length >= 0) & (length <= end - begin)
+    kept = valid & present
     slots, length = tl.where(kept, end - begin, 0), tl.where(kept, length, 0)
-    return tl.where(kept, begin, 0), slots, length, sound | ~present
+    return tl.where(kept, begin, 0), slots, length, valid | ~present
 
 
 @triton.jit
@@ -127,8 +127,8 @@ def _softmax(
 ):  # fmt: skip
     member = tl.arange(0, ROWS)
     row = tl.program_id(0).to(tl.int64) * ROWS + member
-    begin, slots, length, sound = locate(offsets, lengths, row, rows, width, total, rows_per_length)
-    require_in_bounds(sound)
+    begin, slots, length, valid = locate(offsets, lengths, row, rows, width, total, rows_per_length)
+    require_in_bounds(valid)
     flags = row // rows_per_mask % mask_rows * width
     long = (slots > ROWS * COLUMNS) & (ROWS > 1)
     short_slots, short_length = tl.where(long, 0, slots), tl.where(long, 0, length)

@@ -2,7 +2,7 @@
 """`sub_nested_seq` and `seq_slice`: lay the selected segments out, copy them, add their gradients.
 
 An *owner* is a row of the selectors: an example for `indices`, a row of tokens for `starts` and
-`ends`. The host waits once, for the output's sizes. Whether the selectors and offsets were sound
+`ends`. The host waits once, for the output's sizes. Whether the selectors and offsets were valid
 comes back with those, so bad ones raise an ordinary error and leave the device usable.
 
 Backward, a program owns a block of the input's gradient. A stable sort of the (block, segment)
@@ -19,7 +19,7 @@ from torch import Tensor
 from .common import cdiv, given, launch, or_null, require_in_bounds
 
 # The entries of the summary that the host reads. The first four are the op's `sizes`.
-_TOKENS, _SEGMENTS, _LONGEST, _LARGEST, _UNSOUND = (tl.constexpr(i) for i in range(5))
+_TOKENS, _SEGMENTS, _LONGEST, _LARGEST, _INVALID = (tl.constexpr(i) for i in range(5))
 _SUMMARY = 6  # Even, so that what follows it is aligned to 16 bytes.
 _BLOCK = 1024
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.int8}
@@ -41,7 +41,7 @@ def _walk(
     stop = tl.where(present, k.to(tl.int64), 0)
     tokens = tl.zeros([OWNERS], tl.int64)
     longest = tl.zeros([OWNERS], tl.int64)
-    unsound = tl.zeros([OWNERS], tl.int32)
+    invalid = tl.zeros([OWNERS], tl.int32)
     if WRITE:
         segments_before = tl.load(tally + owner, present, other=0)[:, None]
         tokens = tl.load(tally + owners + owner, present, other=0) - tl.load(tally + owners)
@@ -56,28 +56,28 @@ def _walk(
         read = column < stop[:, None]
         if given(indices):
             row = first + index
-            sound = (index >= 0) & (index < size) & (row >= 0) & (row < rows)
-            source = tl.load(offsets + row, read & sound, other=0)
-            length = tl.load(offsets + row + 1, read & sound, other=0) - source
+            valid = (index >= 0) & (index < size) & (row >= 0) & (row < rows)
+            source = tl.load(offsets + row, read & valid, other=0)
+            length = tl.load(offsets + row + 1, read & valid, other=0) - source
         else:
             last = tl.where(given(ends), end, size - 1)
-            sound = (start >= 0) & (start <= last) & (last < size)
+            valid = (start >= 0) & (start <= last) & (last < size)
             source = first + start
-            length = tl.where(read & sound, last - start + 1, 0)
+            length = tl.where(read & valid, last - start + 1, 0)
         if WRITE:
             tl.store(sources + segments_before + column, source, read)
             after = tokens[:, None] + tl.cumsum(length, 1)
             tl.store(out_offsets + segments_before + column + 1, after, read)
         tokens += tl.sum(length, 1)
         longest = tl.maximum(longest, tl.max(length, 1))
-        unsound |= tl.max((read & ~sound).to(tl.int32), 1)
+        invalid |= tl.max((read & ~valid).to(tl.int32), 1)
     if WRITE:
         tl.store(out_offsets, 0, tl.program_id(0) == 0)
     else:
         tl.store(tally + 1 + owner, stop, present)
         tl.store(tally + 1 + owners + owner, tokens, present)
         tl.atomic_max(summary + _LONGEST, tl.max(longest))
-        tl.atomic_max(summary + _UNSOUND, tl.max(unsound).to(tl.int64))
+        tl.atomic_max(summary + _INVALID, tl.max(invalid).to(tl.int64))
 
 
 @triton.jit
@@ -94,10 +94,10 @@ def _summarise(
     BLOCK: tl.constexpr,
 ):  # fmt: skip
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    sound = _rising(offsets, at, rows, tokens)
+    valid = _rising(offsets, at, rows, tokens)
     if given(groups):
-        sound &= _rising(groups, at, examples, rows)
-    tl.atomic_max(summary + _UNSOUND, tl.max((~sound).to(tl.int64)))
+        valid &= _rising(groups, at, examples, rows)
+    tl.atomic_max(summary + _INVALID, tl.max((~valid).to(tl.int64)))
     before = _segments_before(tally, groups, tl.minimum(at, examples), owners, whole_rows)
     after = _segments_before(tally, groups, tl.minimum(at + 1, examples), owners, whole_rows)
     tl.store(out_groups + at, before, at <= examples)
@@ -223,7 +223,7 @@ def measure(sizes: Tensor, tally: Tensor, out_groups: Tensor, **selectors: Any) 
         summary, owners, selectors["tokens"], rows, examples, int(selectors["whole_rows"]), _BLOCK,
     )  # fmt: skip
     found = summary.cpu()
-    if found[_UNSOUND.value]:
+    if found[_INVALID.value]:
         raise IndexError("fastrnn: an offset or index is out of range")
     sizes.copy_(found[: len(sizes)])
 

@@ -7,12 +7,10 @@ import torch
 
 from fastrnn import Ragged, attention_decoder
 from fastrnn._comparison import placed, relative_error
-from tests.support.backends import GPU_BACKEND, HAS_GPU, backend_fixture
+from tests.support.backends import HAS_GPU
 from tests.support.cases.attention_decoder import decoder, dropped, lengths, with_mask
 from tests.support.emulator import Card, emulate
 from tests.support.gpu import PRECISIONS, assert_within, described, schedule, sites_in
-
-gpu = backend_fixture([GPU_BACKEND])
 
 
 def without_source_gradients(*sizes):

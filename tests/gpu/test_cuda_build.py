@@ -11,8 +11,8 @@ import triton
 pytestmark = pytest.mark.toolchain
 
 EXTENSION = find_spec("fastrnn._cuda")
-RECURRENT = re.compile("(lstm_step|lstm_team_|decoder_step)")
-OVERLAPPING = re.compile(r"\d(lstm_step|decoder_step_\w+?|decoder_attend)I")
+RECURRENT = re.compile("(rnn_step|rnn_team_|decoder_step)")
+OVERLAPPING = re.compile(r"\d(rnn_step|decoder_step_\w+?|decoder_attend)I")
 
 
 @cache
@@ -38,8 +38,8 @@ def recurrent_kernels(architecture):
         if RECURRENT.search(name) and (architecture != "sm_80" or "Cluster" not in name)
     }
     assert {RECURRENT.search(name)[1] for name in kernels} == {
-        "lstm_step",
-        "lstm_team_",
+        "rnn_step",
+        "rnn_team_",
         "decoder_step",
     }
     return kernels
@@ -52,7 +52,7 @@ def test_no_kernel_spills_or_uses_local_memory(architecture):
 
 def test_the_recurrence_uses_tensor_cores_and_wide_loads(architecture):
     for name, code in recurrent_kernels(architecture).items():
-        # The decoder's last product reads no gates, so its wide loads are those of its operands.
+        # The decoder's last matmul reads no gates, so its wide loads are those of its operands.
         wide = "LDGSTS.E.BYPASS.128" if "combine" in name else "LDG.E.128"
         for instruction in ("HMMA.16816.F32", "LDSM.16.MT88.4", wide):
             assert instruction in code, (name, instruction)
@@ -86,8 +86,6 @@ def test_no_kernel_adds_floats_atomically(architecture):
 
 def test_bounds_checks_are_compiled_in(architecture):
     (code,) = (
-        code
-        for name, code in dump("--dump-sass", architecture).items()
-        if "12lstm_prepareE" in name
+        code for name, code in dump("--dump-sass", architecture).items() if "11rnn_prepareE" in name
     )
     assert "CALL.ABS" in code  # To __assertfail, which the driver supplies.

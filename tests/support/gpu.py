@@ -21,6 +21,8 @@ PRECISIONS = {
     "float16": (torch.float16, 4e-3),
     "bfloat16": (torch.bfloat16, 2e-2),
 }
+VARIANTS = ["step", "block", "cluster", "group"]
+CELLS = ["lstm", "gru"]
 SYNCHRONISES = re.compile(r"\b(sync_\w+|wait_for_\w+(<.*>)?|signal_counter|expect_bytes)\(")
 
 

@@ -134,30 +134,30 @@ FASTRNN_DEVICE void mix(const DecoderPass& p, Range source, float* total) {
   }
 }
 
-// Makes du the sentence's column of its tile's operand, with a scale for each chunk.
-template <int kPlanes>
-FASTRNN_DEVICE void send_grad_u(const DecoderPass& p, int slot, int64_t row) {
-  Chunk<kPlanes>* chunks = p.chunks_of<kPlanes>(p.step, slot / kTile) + p.octets;
-  for (int chunk = warp(); chunk < p.chunks; chunk += kWarps) {
-    const int unit = chunk * kChunkDepth + lane();
+// Makes du the sentence's column of its tile's operand, with a scale for each K tile.
+template <int kHalves>
+FASTRNN_DEVICE void send_grad_u(const DecoderPass& p, int place, int64_t row) {
+  KTile<kHalves>* k_tiles = p.k_tiles_of<kHalves>(p.step, place / kTile) + p.unit_groups;
+  for (int k_tile = warp(); k_tile < p.k_tiles; k_tile += kWarps) {
+    const int unit = k_tile * kKTile + lane();
     const float value = unit < p.hidden ? load(p.grad_u, row * p.hidden + unit, p.dtype) : 0;
     const float scale = scale_for(largest_in_lanes<1, 16>(fabsf(value)));
-    const Pair<kPlanes> pair(value * scale, 0);
+    const Pair<kHalves> pair(value * scale, 0);
 #pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      auto* halves = reinterpret_cast<uint16_t*>(chunks[chunk].matrices[plane]);
-      halves[lane() * kTile + slot % kTile] = pair.words[plane];
+    for (int half = 0; half < kHalves; ++half) {
+      auto* entries = reinterpret_cast<uint16_t*>(k_tiles[k_tile].matrices[half]);
+      entries[lane() * kTile + place % kTile] = pair.words[half];
     }
-    if (lane() == 0) chunks[chunk].scales[slot % kTile] = inverse_scale(scale);
+    if (lane() == 0) k_tiles[k_tile].scales[place % kTile] = inverse_scale(scale);
   }
 }
 
 template <bool kBackward>
 __global__ void __launch_bounds__(kThreads, 1)
     decoder_attend(const __grid_constant__ DecoderPass p) {
-  const int slot = block_index();
-  const Sequence sequence = p.scratch.sequences[slot];
-  const Range source = p.sources[slot];
+  const int place = block_index();
+  const Sequence sequence = p.scratch.sequences[place];
+  const Range source = p.sources[place];
   wait_for_last_launch();
   if (sequence.steps <= p.step) return;
   const int64_t row = sequence.first_position + p.step;
@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     sync_block();
     mix<T, kBackward>(p, source, total);
   });
-  if (kBackward) p.planes == 2 ? send_grad_u<2>(p, slot, row) : send_grad_u<1>(p, slot, row);
+  if (kBackward) p.halves == 2 ? send_grad_u<2>(p, place, row) : send_grad_u<1>(p, place, row);
 }
 
 }  // namespace

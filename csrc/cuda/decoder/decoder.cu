@@ -14,12 +14,12 @@ struct Preparation : DecoderPass {
 };
 
 template <class T>
-FASTRNN_DEVICE float recurrent_weight(const Preparation& p, int row, int depth) {
-  // Backward, a strip has an octet's columns of W_o and then of W_hh.
-  const int padded = p.chunks * kChunkDepth;
-  const bool fed = p.backward ? row % kStripRows < kOctet : depth >= padded;
-  const int unit = p.backward ? row / kStripRows * kOctet + row % kOctet : depth - fed * padded;
-  const int64_t gate = gate_row(p.backward ? depth : row, p.hidden);
+FASTRNN_DEVICE float recurrent_weight(const Preparation& p, int row, int k) {
+  // Backward, an M tile has a unit group's columns of W_o and then of W_hh.
+  const int padded = p.k_tiles * kKTile;
+  const bool fed = p.backward ? row % kMTile < kUnitGroup : k >= padded;
+  const int unit = p.backward ? row / kMTile * kUnitGroup + row % kUnitGroup : k - fed * padded;
+  const int64_t gate = weight_row(p.backward ? k : row, p.hidden, p.recurrent_slots);
   const int64_t end = (gate + 1) * (fed ? p.input_size : p.hidden);
   const float weight = entry(static_cast<const T*>(fed ? p.w_ih : p.w_hh), end - p.hidden + unit,
                              gate >= 0 && unit < p.hidden);
@@ -28,39 +28,39 @@ FASTRNN_DEVICE float recurrent_weight(const Preparation& p, int row, int depth) 
 }
 
 template <class T>
-FASTRNN_DEVICE float combine_weight(const Preparation& p, int row, int depth) {
-  const int64_t at = p.backward ? int64_t{depth} * p.hidden + row : int64_t{row} * p.hidden + depth;
-  return entry(static_cast<const T*>(p.w_combine), at, row < p.hidden && depth < p.hidden);
+FASTRNN_DEVICE float combine_weight(const Preparation& p, int row, int k) {
+  const int64_t at = p.backward ? int64_t{k} * p.hidden + row : int64_t{row} * p.hidden + k;
+  return entry(static_cast<const T*>(p.w_combine), at, row < p.hidden && k < p.hidden);
 }
 
 template <class At>
-FASTRNN_DEVICE void pack(const Product& product, int strip, At at) {
-  const int chunks = product.work.matrix.chunks, planes = product.work.planes;
-  pack_strip<kWarps>(at, strip, chunks, planes,
-                     product.panels + int64_t{strip} * chunks * panel_bytes(planes),
-                     product.row_scales + strip * kStripRows);
+FASTRNN_DEVICE void pack(const Matmul& matmul, int m_tile, At at) {
+  const int k_tiles = matmul.work.matrix.k_tiles, halves = matmul.work.halves;
+  pack_m_tile<kWarps>(at, m_tile, k_tiles, halves,
+                      matmul.panels + int64_t{m_tile} * k_tiles * panel_bytes(halves),
+                      matmul.row_scales + m_tile * kMTile);
 }
 
 // A sentence whose offsets are bad gets no keys.
-FASTRNN_DEVICE void locate_source(const Preparation& p, int64_t slot) {
-  const int64_t index = p.scratch.sequences[slot].index;
+FASTRNN_DEVICE void locate_source(const Preparation& p, int64_t place) {
+  const int64_t index = p.scratch.sequences[place].index;
   const int64_t begin = p.source_offsets[index], end = p.source_offsets[index + 1];
-  const bool sound = offsets_are_sound(begin, end, index, p.batch, p.source_rows);
-  assert_in_bounds(sound);
-  p.sources[slot] = sound ? Range{begin, end} : Range{};
+  const bool valid = offsets_are_valid(begin, end, index, p.batch, p.source_rows);
+  assert_in_bounds(valid);
+  p.sources[place] = valid ? Range{begin, end} : Range{};
 }
 
-// A block for each strip of the two matrices, and then a thread for each sentence.
+// A block for each M tile of the two matrices, and then a thread for each sentence.
 __global__ void __launch_bounds__(kThreads) decoder_prepare(const __grid_constant__ Preparation p) {
-  const int strip = block_index(), later = strip - p.recurrent.work.matrix.strips;
-  if (const int64_t block = later - p.combine.work.matrix.strips; block >= 0) {
-    const int64_t slot = block * kThreads + thread_index();
-    if (slot < p.batch) locate_source(p, slot);
+  const int m_tile = block_index(), later = m_tile - p.recurrent.work.matrix.m_tiles;
+  if (const int64_t block = later - p.combine.work.matrix.m_tiles; block >= 0) {
+    const int64_t place = block * kThreads + thread_index();
+    if (place < p.batch) locate_source(p, place);
     return;
   }
   with_type(p.dtype, [&]<class T>(T) {
     if (later < 0) {
-      pack(p.recurrent, strip, [&](int row, int k) { return recurrent_weight<T>(p, row, k); });
+      pack(p.recurrent, m_tile, [&](int row, int k) { return recurrent_weight<T>(p, row, k); });
     } else {
       pack(p.combine, later, [&](int row, int k) { return combine_weight<T>(p, row, k); });
     }
@@ -68,32 +68,36 @@ __global__ void __launch_bounds__(kThreads) decoder_prepare(const __grid_constan
 }
 
 DecoderPass planned_pass(const Args& args) {
-  DecoderPass p{{{args}}};
+  DecoderPass p{{{args}, CellKind::kLstm, {}, {}}};
   p.matrix = {};  // The LSTM's preparation has no weights to pack.
   p.x_width -= p.hidden;
-  if (!p.backward) p.each_h = p.h;
+  if (p.backward) {
+    p.grads = {.x = args["grad_x"], .h0 = args["grad_h0"], .c0 = args["grad_c0"]};
+  } else {
+    p.results = {.out = p.h};
+  }
   p.take_common_scratch();
   Scratch& scratch = p.scratch;
   if (scratch.grad_w_ih) scratch.take(p.old_o, p.rows * p.hidden, p.dtype);
   const DeviceLimits limits = device_limits(Stream(args).device);
-  const auto plan = [&](Product& product, Matrix matrix, int octet_rows) {
-    product.work = {matrix, octet_rows, 1, p.planes, p.tiles, p.backward};
-    product.shape = choose_arrangement(product.work, limits);
-    scratch.take(product.panels, int64_t{matrix.strips} * matrix.chunks * panel_bytes(p.planes));
-    scratch.take(product.row_scales, matrix.strips * kStripRows);
+  const auto plan = [&](Matmul& matmul, Matrix matrix, int unit_group_rows) {
+    matmul.work = {matrix, unit_group_rows, 1, p.halves, p.tiles, p.backward};
+    matmul.shape = choose_arrangement(matmul.work, limits);
+    scratch.take(matmul.panels, int64_t{matrix.m_tiles} * matrix.k_tiles * panel_bytes(p.halves));
+    scratch.take(matmul.row_scales, matrix.m_tiles * kMTile);
   };
-  // Forward, whole chunks of octets run, so that the unused ends of h and o are written as zeros.
+  // Forward fills whole K tiles of h and o, whose unused ends must be zeros.
   if (p.backward) {
-    plan(p.recurrent, {p.octets, p.octets}, 2 * kOctet);
+    plan(p.recurrent, {p.unit_groups, p.unit_groups}, 2 * kUnitGroup);
   } else {
-    plan(p.recurrent, {2 * kOctetsPerChunk * p.chunks, 2 * p.chunks}, kGates * kOctet);
+    plan(p.recurrent, {2 * kUnitGroupsPerKTile * p.k_tiles, 2 * p.k_tiles}, kSlots * kUnitGroup);
   }
-  plan(p.combine, {kChunkDepth / kStripRows * p.chunks, p.chunks}, kOctet);
+  plan(p.combine, {kKTile / kMTile * p.k_tiles, p.k_tiles}, kUnitGroup);
   scratch.row_scales = (p.backward ? p.combine : p.recurrent).row_scales;  // The cells'.
   scratch.take(p.sources, p.batch);
   scratch.take(p.scores, (p.backward ? 2 : 1) * p.source_rows);
   scratch.take(p.context, p.backward ? 0 : p.batch * p.hidden);
-  scratch.take(p.operands, (p.backward ? 1 : 2) * chunk_bytes(p.planes) * p.tiles * p.tile_chunks);
+  scratch.take(p.operands, (p.backward ? 1 : 2) * k_tile_bytes(p.halves) * p.tiles * p.run_k_tiles);
   return p;
 }
 
@@ -103,7 +107,7 @@ void differentiate(const DecoderPass& p, const Stream& stream) {
     differentiate_weights(p, 0, 1, {p.old_o, p.hidden}, p.hidden, p.scratch.grad_w_ih + p.x_width,
                           p.input_size, stream);
   }
-  collect_gradients(p, nullptr, stream);
+  collect_gradients(p, stream);
   if (void* grad_combine = p.args["grad_combine"]) {
     gemm(stream, {p.hidden,
                   p.hidden,
@@ -124,9 +128,8 @@ FASTRNN_KERNEL(attention_decoder) {
   if (!p.scratch.base) return p.scratch.bytes;
   const Stream stream(args);
   prepare(p, stream);
-  const int strips = p.recurrent.work.matrix.strips + p.combine.work.matrix.strips;
-  const Grid grid{strips + ceil_div(p.batch, kThreads), kThreads,
-                  kWarps * kStripRows * sizeof(float)};
+  const int m_tiles = p.recurrent.work.matrix.m_tiles + p.combine.work.matrix.m_tiles;
+  const Grid grid{m_tiles + ceil_div(p.batch, kThreads), kThreads, kWarps * kMTile * sizeof(float)};
   launch(decoder_prepare, stream, grid, p);
   if (!p.backward) project_inputs(p, p.capacity, stream);
   recur(p, stream);

@@ -1,10 +1,10 @@
-// Follows two sequences of a tile through the tables that lstm_prepare.cu has written.
+// Follows two sequences of a tile through the tables that prepare.cu has written.
 #pragma once
 
 #include "cuda/rnn/operands.cuh"
 #include "cuda/rnn/pass.cuh"
 
-namespace fastrnn::lstm {
+namespace fastrnn::rnn {
 
 // A thread's place in its two sequences, as it walks forward (kStride 1) or backward (-1).
 template <int kStride>
@@ -15,13 +15,13 @@ class Cursor {
 
   FASTRNN_DEVICE Cursor(const Pass& p, int direction, int tile, int step)
       : direction(direction), tile(tile), step(step) {
-    const bool backwards = p.is_reversed(direction);
-    stride_ = backwards ? -kStride : kStride;
+    const bool reversed = p.is_reversed(direction);
+    stride_ = reversed ? -kStride : kStride;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Sequence mine = sequence(p, i);
       steps_[i] = mine.steps;
-      position_[i] = mine.first_position + (backwards ? mine.steps - 1 - step : step);
+      position_[i] = mine.first_position + (reversed ? mine.steps - 1 - step : step);
       last[i] = visit(p, i, -1);
       now[i] = visit(p, i, 0);
       later_[i] = next[i] = visit(p, i, 1);
@@ -30,7 +30,7 @@ class Cursor {
 
   // Read afresh each time: it is needed only at the ends, and registers are scarce between them.
   FASTRNN_DEVICE Sequence sequence(const Pass& p, int i) const {
-    return p.scratch.sequences[tile * kTile + 2 * lane_member() + i];
+    return p.scratch.sequences[tile * kTile + 2 * quad_lane() + i];
   }
 
   // For a unit past the last, which never steps.
@@ -81,4 +81,4 @@ class Cursor {
   Visit later_[2];
 };
 
-}  // namespace fastrnn::lstm
+}  // namespace fastrnn::rnn

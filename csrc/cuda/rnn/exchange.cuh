@@ -2,8 +2,8 @@
 //
 // All threads of a team alternate between sending a round and receiving it:
 //
-//   broadcast(...) ... close(); inbox = receive_chunks();     forward: every block gets all of h
-//   put(...) ...       close(); inbox = receive_sums();       backward: each gets its own strips
+//   broadcast(...) ... close(); inbox = receive_k_tiles();     forward: every block gets all of h
+//   put(...) ...       close(); inbox = receive_sums();       backward: each gets its own M tiles
 //
 // Rounds use two buffers in turn, and need no message to say that a buffer is free. Whoever sends
 // round n + 2 has received round n + 1, which every block sent after it had read round n.
@@ -13,7 +13,7 @@
 #include "cuda/rnn/operands.cuh"
 #include "cuda/rnn/pass.cuh"
 
-namespace fastrnn::lstm {
+namespace fastrnn::rnn {
 
 // The two inboxes in a block's shared memory.
 class SharedInboxes {
@@ -43,16 +43,17 @@ class SharedInboxes {
   uint32_t round_ = 0;
 };
 
-template <int kPlanes>
-FASTRNN_DEVICE uint32_t* matrix_of(Chunk<kPlanes>* chunks, int octet, int plane) {
-  return chunks[octet / kOctetsPerChunk].matrices[plane][octet % kOctetsPerChunk];
+template <int kHalves>
+FASTRNN_DEVICE uint32_t* matrix_of(KTile<kHalves>* k_tiles, int unit_group, int half) {
+  return k_tiles[unit_group / kUnitGroupsPerKTile].matrices[half][unit_group % kUnitGroupsPerKTile];
 }
 
-template <int kPlanes>
-FASTRNN_DEVICE void write_octet(Chunk<kPlanes>* chunks, int octet, const Pair<kPlanes>& pair) {
+template <int kHalves>
+FASTRNN_DEVICE void write_unit_group(KTile<kHalves>* k_tiles, int unit_group,
+                                     const Pair<kHalves>& pair) {
 #pragma unroll
-  for (int plane = 0; plane < kPlanes; ++plane) {
-    matrix_of(chunks, octet, plane)[lane()] = pair.words[plane];
+  for (int half = 0; half < kHalves; ++half) {
+    matrix_of(k_tiles, unit_group, half)[lane()] = pair.words[half];
   }
 }
 
@@ -67,18 +68,18 @@ class BlockExchange : public SharedInboxes {
   FASTRNN_DEVICE void close() {}
   FASTRNN_DEVICE void leave() {}
 
-  template <int kPlanes>
-  FASTRNN_DEVICE void broadcast(int octet, const Pair<kPlanes>& pair) {
-    write_octet(inbox<Chunk<kPlanes>>(), octet, pair);
+  template <int kHalves>
+  FASTRNN_DEVICE void broadcast(int unit_group, const Pair<kHalves>& pair) {
+    write_unit_group(inbox<KTile<kHalves>>(), unit_group, pair);
   }
 
-  FASTRNN_DEVICE void put(int, int slot, Packet<float, 4> sums) {
-    inbox<Sums>()[slot].lanes[lane()] = sums;
+  FASTRNN_DEVICE void put(int, int place, Packet<float, 4> sums) {
+    inbox<Sums>()[place].lanes[lane()] = sums;
   }
 
-  template <int kPlanes>
-  FASTRNN_DEVICE const Chunk<kPlanes>* receive_chunks(int) {
-    return receive<Chunk<kPlanes>>();
+  template <int kHalves>
+  FASTRNN_DEVICE const KTile<kHalves>* receive_k_tiles(int) {
+    return receive<KTile<kHalves>>();
   }
   FASTRNN_DEVICE const Sums* receive_sums() { return receive<Sums>(); }
 
@@ -113,31 +114,32 @@ class ClusterExchange : public SharedInboxes {
     if (thread_index() < 2) close_mailbox(shared_memory<uint64_t>() + thread_index());
   }
 
-  // The four lanes of a unit gather its row of 16 bytes, and share out the peers.
-  template <int kPlanes>
-  FASTRNN_DEVICE void broadcast(int octet, const Pair<kPlanes>& pair) {
+  // The four lanes of a unit gather its row of 16 bytes, and each sends it to a quarter of the
+  // blocks.
+  template <int kHalves>
+  FASTRNN_DEVICE void broadcast(int unit_group, const Pair<kHalves>& pair) {
     sync_warp();  // A peer hears from one lane in four, which must speak for the others' reads.
 #pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane) {
+    for (int half = 0; half < kHalves; ++half) {
       Words row;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) row.items[i] = shuffle(pair.words[plane], 4 * lane_group() + i);
-      uint32_t* target = matrix_of(inbox<Chunk<kPlanes>>(), octet, plane) + 4 * lane_group();
+      for (int i = 0; i < 4; ++i) row.items[i] = shuffle(pair.words[half], 4 * quad() + i);
+      uint32_t* target = matrix_of(inbox<KTile<kHalves>>(), unit_group, half) + 4 * quad();
 #pragma unroll
       for (int i = 0; i < kLargestCluster / 4; ++i) {
-        const int rank = lane_member() + 4 * i;
+        const int rank = quad_lane() + 4 * i;
         if (rank < blocks_) send_async(rank, target, row, mailbox());
       }
     }
   }
 
-  FASTRNN_DEVICE void put(int rank, int slot, Packet<float, 4> sums) {
-    send_async(rank, &inbox<Sums>()[slot].lanes[lane()], bit_cast<Words>(sums), mailbox());
+  FASTRNN_DEVICE void put(int rank, int place, Packet<float, 4> sums) {
+    send_async(rank, &inbox<Sums>()[place].lanes[lane()], bit_cast<Words>(sums), mailbox());
   }
 
-  template <int kPlanes>
-  FASTRNN_DEVICE const Chunk<kPlanes>* receive_chunks(int octets) {
-    return receive<Chunk<kPlanes>>(octets * kPlanes * kWarpSize * sizeof(uint32_t));
+  template <int kHalves>
+  FASTRNN_DEVICE const KTile<kHalves>* receive_k_tiles(int unit_groups) {
+    return receive<KTile<kHalves>>(unit_groups * kHalves * kWarpSize * sizeof(uint32_t));
   }
   FASTRNN_DEVICE const Sums* receive_sums() { return receive<Sums>(bytes_); }
 
@@ -179,13 +181,13 @@ class GroupExchange {
   FASTRNN_DEVICE void open() {}
   FASTRNN_DEVICE void leave() {}
 
-  template <int kPlanes>
-  FASTRNN_DEVICE void broadcast(int octet, const Pair<kPlanes>& pair) {
-    write_octet(buffer<Chunk<kPlanes>>(0), octet, pair);
+  template <int kHalves>
+  FASTRNN_DEVICE void broadcast(int unit_group, const Pair<kHalves>& pair) {
+    write_unit_group(buffer<KTile<kHalves>>(0), unit_group, pair);
   }
 
-  FASTRNN_DEVICE void put(int rank, int slot, Packet<float, 4> sums) {
-    buffer<Sums>(rank)[slot].lanes[lane()] = sums;
+  FASTRNN_DEVICE void put(int rank, int place, Packet<float, 4> sums) {
+    buffer<Sums>(rank)[place].lanes[lane()] = sums;
   }
 
   FASTRNN_DEVICE void close() {
@@ -194,17 +196,18 @@ class GroupExchange {
   }
 
   // Every warp reads all of h, so it is worth a copy in shared memory.
-  template <int kPlanes>
-  FASTRNN_DEVICE const Chunk<kPlanes>* receive_chunks(int octets) {
+  template <int kHalves>
+  FASTRNN_DEVICE const KTile<kHalves>* receive_k_tiles(int unit_groups) {
     const Words* source = receive<Words>(0);
-    const int count = octets / kOctetsPerChunk * int(sizeof(Chunk<kPlanes>) / sizeof(Words));
+    const int count =
+        unit_groups / kUnitGroupsPerKTile * int(sizeof(KTile<kHalves>) / sizeof(Words));
     for (int i = thread_index(); i < count; i += block_size()) {
       copy_async(reinterpret_cast<Words*>(inbox()) + i, source + i);
     }
     commit_copies();
     wait_for_copies<0>();
     sync_block();
-    return reinterpret_cast<const Chunk<kPlanes>*>(inbox());
+    return reinterpret_cast<const KTile<kHalves>*>(inbox());
   }
   FASTRNN_DEVICE const Sums* receive_sums() { return receive<Sums>(rank_); }
 
@@ -233,4 +236,4 @@ class GroupExchange {
   uint32_t round_ = 0;
 };
 
-}  // namespace fastrnn::lstm
+}  // namespace fastrnn::rnn

@@ -1,4 +1,4 @@
-// One pass of an LSTM layer, in one call:
+// One pass of an LSTM or GRU layer, in one call:
 //
 //   forward:    prepare, project the inputs, recur; for each span of time
 //   backward:   prepare, recur, differentiate the large matmuls, collect the parameters' gradients
@@ -6,7 +6,7 @@
 
 #include "cuda/rnn/pass.cuh"
 
-namespace fastrnn::lstm {
+namespace fastrnn::rnn {
 namespace {
 
 TeamKernel team_kernel(const Team& team, bool backward) {
@@ -16,8 +16,8 @@ TeamKernel team_kernel(const Team& team, bool backward) {
 Plan plan_for(const Problem& problem, const Stream& stream) {
   return choose_plan(problem, device_limits(stream.device), [&](const Team& team) {
     if (team.variant == Variant::kGroup && !blocks_can_cooperate(stream)) return 0;
-    return resident_groups(team_kernel(team, problem.backward), stream,
-                           team.grid(1, problem.backward));
+    return resident_teams(team_kernel(team, problem.backward), stream,
+                          team.grid(1, problem.backward));
   });
 }
 
@@ -25,13 +25,13 @@ void take_scratch(Pass& p) {
   p.take_common_scratch();
   Scratch& scratch = p.scratch;
   const int64_t groups = p.plan.variant == Variant::kGroup ? p.plan.teams : 0;
-  const int64_t strips = p.directions * p.matrix.strips, tiles = p.tiles;
+  const int64_t m_tiles = p.directions * p.matrix.m_tiles, tiles = p.tiles;
   const bool may_step = p.plan.variant == Variant::kStep || p.plan.variant == Variant::kGroup;
-  const int64_t step_bytes = 2 * p.directions * tiles * p.matrix.chunks * chunk_bytes(p.planes);
+  const int64_t step_bytes = 2 * p.directions * tiles * p.matrix.k_tiles * k_tile_bytes(p.halves);
 
   scratch.take(scratch.counters, p.counter_count() * Scratch::kCounterStride);
-  scratch.take(scratch.panels, strips * p.matrix.chunks * panel_bytes(p.planes));
-  scratch.take(scratch.row_scales, strips * kStripRows);
+  scratch.take(scratch.panels, m_tiles * p.matrix.k_tiles * panel_bytes(p.halves));
+  scratch.take(scratch.row_scales, m_tiles * kMTile);
   scratch.take(scratch.exchange,
                may_step ? std::max(step_bytes, groups * p.plan.team.group_bytes(p.backward)) : 0);
 }
@@ -71,10 +71,21 @@ void run_forward(Pass& p, const Stream& stream) {
   } while (p.first_step < p.steps);
 }
 
+Pass pass_of(const Args& args) {
+  const CellKind cell = supported_cell(args["cell"]);
+  if (!bool(args["backward"])) {
+    return {{args}, cell, {args["out"], args["cells"], args["hn"], args["cn"]}, {}};
+  }
+  const Gradients grads{args["grad_out"], args["grad_cells"],    args["grad_hn"],
+                        args["grad_cn"],  args["grad_x"],        args["grad_h0"],
+                        args["grad_c0"],  args["grad_peepholes"]};
+  return {{args}, cell, {}, grads};
+}
+
 // Fills `report`, on the host, with the fields of `Plan` in kernels/rnn.py.
 FASTRNN_KERNEL(rnn_plan) {
   const Problem problem{
-      args["hidden_size"], args["directions"], planes_for(args["dtype"], args["tf32"]),
+      args["hidden_size"], args["directions"], halves_for(args["dtype"], args["tf32"]),
       args["batch"],       args["steps"],      args["backward"],
       args["variant"],     args["layout"]};
   const auto [variant, team, teams, shape] = plan_for(problem, Stream(args));
@@ -85,7 +96,7 @@ FASTRNN_KERNEL(rnn_plan) {
                    Arrangement::kWarps,
                    problem.step().grid(shape).blocks,
                    1,
-                   shape.shared_bytes(problem.planes),
+                   shape.shared_bytes(problem.halves),
                    shape.tiles()}
           : Report{
                 int(variant), team.warps, team.blocks, teams, team.shared_bytes(problem.backward),
@@ -96,14 +107,7 @@ FASTRNN_KERNEL(rnn_plan) {
 // Without `scratch` it runs nothing, and returns the bytes that it needs.
 FASTRNN_KERNEL(rnn) {
   const Stream stream(args);
-  Pass p{{args}};
-  p.each_h = args[p.backward ? "grad_out" : "out"];
-  p.each_c = args[p.backward ? "grad_cells" : "cells"];
-  if (p.backward) {
-    p.first_h = args["grad_hn"], p.first_c = args["grad_cn"];
-  } else {
-    p.last_h = args["hn"], p.last_c = args["cn"];
-  }
+  Pass p = pass_of(args);
   p.plan = plan_for(p.problem(), stream);
   take_scratch(p);
   if (!p.scratch.base) return p.scratch.bytes;
@@ -112,7 +116,7 @@ FASTRNN_KERNEL(rnn) {
     prepare(p, stream);
     recur(p, stream);
     differentiate_matmuls(p, stream);
-    collect_gradients(p, args["grad_peepholes"], stream);
+    collect_gradients(p, stream);
   } else {
     run_forward(p, stream);
   }
@@ -128,28 +132,28 @@ void Pass::take_common_scratch() {
   s.take(s.sequences, int64_t{tiles} * kTile);
   s.take(s.visits, int64_t{directions} * capacity);
   s.take(s.step_starts, batch_sizes ? steps + 1 : 0);
-  s.take(s.state_scales, directions * batch);
+  s.take(s.state_scales, backward ? 0 : directions * batch);
   s.take(s.carried_h, batch * width);
-  s.take(s.carried_c, batch * width);
+  s.take(s.carried_state, batch * width);
 
-  const int64_t cells = int64_t{capacity} * width, all_gates = kGates * width;
+  const int64_t cells = int64_t{capacity} * width, all_slots = kSlots * width;
   const int each = args["weights"].items.size() / directions;
   const auto wanted = [&](int weight) {
     if (!backward) return false;
-    const std::vector<Value>& grads = args["grad_weights"].items;
-    return grads[weight].integer || grads[grads.size() - each + weight].integer;
+    const std::vector<Value>& outs = args["grad_weights"].items;
+    return outs[weight].integer || outs[outs.size() - each + weight].integer;
   };
-  if (!cache) s.take(gates, cells);
+  if (!cache) s.take(slots, cells);
   if (compact) s.take(s.token_rows, int64_t{directions} * capacity + 1);
   if (compact && input_size) s.take(s.token_x, int64_t{capacity} * x_width, dtype);
-  if (input_size && (!backward || grad_x)) s.take(s.w_ih, all_gates * input_size, dtype);
+  if (input_size && (!backward || grads.x)) s.take(s.w_ih, all_slots * input_size, dtype);
   if (!backward && each > 2) s.take(s.bias, width);
-  if (backward) s.take(s.grad_gates, kGates * cells, dtype);
-  if (input_size && wanted(0)) s.take(s.grad_w_ih, all_gates * input_size);
+  if (backward) s.take(s.grad_slots, kSlots * cells, dtype);
+  if (input_size && wanted(0)) s.take(s.grad_w_ih, all_slots * input_size);
   if (wanted(1)) {
     s.take(s.old_h, cells, dtype);
-    s.take(s.grad_w_hh, all_gates * hidden);
+    s.take(s.grad_w_hh, all_slots * hidden);
   }
 }
 
-}  // namespace fastrnn::lstm
+}  // namespace fastrnn::rnn

@@ -1,7 +1,7 @@
 // Chooses the kernel for one pass of one layer, from the shape and the device's limits alone.
 //
 // Of the teams that fit, and the per-step kernel, it takes the one with the lowest estimate of
-// cycles. The constants are estimates for an H100; docs/gpu.md derives them.
+// cycles. The constants are estimates for an H100; docs/design/gpu.md derives them.
 #pragma once
 
 #include <cmath>
@@ -9,26 +9,27 @@
 
 #include "cuda/rnn/tiles.h"
 
-namespace fastrnn::lstm {
+namespace fastrnn::rnn {
 
-// One launch of a per-step kernel. Each octet of its cells has `octet_rows` rows of the matrix.
+// One launch of a per-step kernel. Each unit group of its cells has `unit_group_rows` rows of the
+// matrix.
 struct StepWork {
   Matrix matrix;
-  int octet_rows, directions, planes;
+  int unit_group_rows, directions, halves;
   int64_t tiles;
   bool backward;
 
   Grid grid(Arrangement shape) const {
-    return {directions * ceil_div(matrix.strips, shape.strips()) * ceil_div(tiles, shape.tiles()),
-            Arrangement::kWarps * kWarpSize, shape.shared_bytes(planes)};
+    return {directions * ceil_div(matrix.m_tiles, shape.m_tiles()) * ceil_div(tiles, shape.tiles()),
+            Arrangement::kWarps * kWarpSize, shape.shared_bytes(halves)};
   }
 };
 
-// How many `mma` give one product of operands with this many planes.
-constexpr int products(int planes) { return planes == 1 ? 1 : 3; }
+// How many `mma` give one matmul of operands with this many halves.
+constexpr int mma_count(int halves) { return halves == 1 ? 1 : 3; }
 
 struct Problem {
-  int hidden, directions, planes;
+  int hidden, directions, halves;
   int64_t batch, steps;
   bool backward;
   Variant forced;
@@ -40,8 +41,8 @@ struct Problem {
 
   StepWork step() const {
     const Matrix matrix = Matrix::of(hidden, backward);
-    const Matrix launched{matrix.launched_strips(backward), matrix.chunks};
-    return {launched, backward ? kOctet : 2 * kStripRows, directions, planes, tiles(), backward};
+    const Matrix launched{matrix.launched_m_tiles(backward), matrix.k_tiles};
+    return {launched, backward ? kUnitGroup : 2 * kMTile, directions, halves, tiles(), backward};
   }
 };
 
@@ -52,7 +53,7 @@ struct Plan {
   Arrangement arrangement;  // Always: a group may be refused at its launch.
 };
 
-// From the widest patch to the one that splits the depth most.
+// From the widest block tile to the one that splits K most.
 constexpr Arrangement kArrangements[] = {{4, 2, 1}, {2, 2, 2}, {2, 1, 4}, {1, 1, 8}};
 
 namespace cycles {
@@ -65,7 +66,7 @@ constexpr double kGlobalByte = 1.0 / 32;   // Into one SM, from L2.
 constexpr double kPeerByte = 1.0 / 12;     // From the others of a cluster, when all send.
 
 // An SM's time for one warp's cells: a quarter of their instructions.
-constexpr double octet(bool backward) { return backward ? 100 : 60; }
+constexpr double unit_group(bool backward) { return backward ? 100 : 60; }
 
 constexpr double exchange(Variant variant) {
   return variant == Variant::kBlock ? 50 : variant == Variant::kCluster ? 400 : 1800;
@@ -75,22 +76,22 @@ constexpr double exchange(Variant variant) {
 
 inline double launch_cycles(const StepWork& work, const DeviceLimits& limits, Arrangement shape) {
   const int64_t tiles = std::min<int64_t>(shape.tiles(), work.tiles);
-  const int64_t stages = ceil_div(work.matrix.chunks, shape.depth);
-  const double bytes =
-      shape.depth * (shape.strips() * panel_bytes(work.planes) + tiles * chunk_bytes(work.planes));
-  const int panels = Arrangement::kWarps * Arrangement::kStrips * Arrangement::kTiles;
+  const int64_t stages = ceil_div(work.matrix.k_tiles, shape.k_splits);
+  const double bytes = shape.k_splits * (shape.m_tiles() * panel_bytes(work.halves) +
+                                         tiles * k_tile_bytes(work.halves));
+  const int panels = Arrangement::kWarps * Arrangement::kMTiles * Arrangement::kTiles;
   const double stage =
-      std::max(bytes * cycles::kGlobalByte, panels * products(work.planes) * cycles::kPanel);
-  const int64_t octets = tiles * shape.strips() * kStripRows / work.octet_rows;
-  const double cells = cycles::kCells + octets * cycles::octet(work.backward);
+      std::max(bytes * cycles::kGlobalByte, panels * mma_count(work.halves) * cycles::kPanel);
+  const int64_t unit_groups = tiles * shape.m_tiles() * kMTile / work.unit_group_rows;
+  const double cells = cycles::kCells + unit_groups * cycles::unit_group(work.backward);
   const int64_t waves = ceil_div(work.grid(shape).blocks, limits.multiprocessors);
   return cycles::kLaunch + waves * (stages * stage + cells);
 }
 
-// The first, which takes the least shared memory, fits every card.
+// The first, which takes the least shared memory, fits every GPU.
 inline Arrangement choose_arrangement(const StepWork& work, const DeviceLimits& limits) {
   return std::ranges::min(kArrangements, {}, [&](Arrangement shape) -> double {
-    const bool fits = shape.shared_bytes(work.planes) <= limits.shared_bytes;
+    const bool fits = shape.shared_bytes(work.halves) <= limits.shared_bytes;
     return fits ? launch_cycles(work, limits, shape) : INFINITY;
   });
 }
@@ -101,14 +102,14 @@ inline double team_cycles(const Problem& problem, const DeviceLimits& limits, Te
   const int64_t neighbours = ceil_div(together * team.blocks, limits.multiprocessors);
   const int spilled = team.warps * team.spilled_panels(problem.backward);
   const int panels = team.warps * team.held_panels(problem.backward) + spilled;
-  const int64_t bytes = panel_bytes(team.planes);
-  const double product = std::max(team.tiles * panels * products(problem.planes) * cycles::kPanel,
-                                  spilled * bytes * cycles::kSharedByte);
+  const int64_t bytes = panel_bytes(team.halves);
+  const double matmul = std::max(team.tiles * panels * mma_count(problem.halves) * cycles::kPanel,
+                                 spilled * bytes * cycles::kSharedByte);
   const int64_t received = team.blocks > 1 ? team.inbox_bytes(problem.backward) : 0;
   const double step =
       cycles::kCells + cycles::exchange(team.variant) +
       received * (team.variant == Variant::kCluster ? cycles::kPeerByte : cycles::kGlobalByte) +
-      neighbours * (product + team.warps * cycles::octet(problem.backward));
+      neighbours * (matmul + team.warps * cycles::unit_group(problem.backward));
   const double loading = neighbours * panels * bytes * cycles::kGlobalByte;
   return cycles::kLaunch +
          ceil_div(problem.jobs(team), resident) * (loading + problem.steps * step);
@@ -126,7 +127,7 @@ Plan choose_plan(const Problem& problem, const DeviceLimits& limits, Resident re
   }
   double fewest = (problem.steps + 1) * launch_cycles(problem.step(), limits, best.arrangement);
   if (!allowed(Variant::kStep) ||
-      best.arrangement.shared_bytes(problem.planes) > limits.shared_bytes)
+      best.arrangement.shared_bytes(problem.halves) > limits.shared_bytes)
     fewest = INFINITY;
 
   const auto consider = [&](const Team& team) {
@@ -143,17 +144,18 @@ Plan choose_plan(const Problem& problem, const DeviceLimits& limits, Resident re
     best = {team.variant, team, teams, best.arrangement};
     fewest = estimate;
   };
-  const int octets = ceil_div(problem.hidden, kOctet), planes = problem.planes;
-  if (octets <= 16 / planes) consider({Variant::kBlock, planes, int(round_up(octets, 2)), 1});
-  for (int warps = 4; warps <= 8 / planes; warps *= 2) {
-    const int blocks = std::max<int>(2, ceil_div(octets, warps));
+  const int unit_groups = ceil_div(problem.hidden, kUnitGroup), halves = problem.halves;
+  if (unit_groups <= 16 / halves)
+    consider({Variant::kBlock, halves, int(round_up(unit_groups, 2)), 1});
+  for (int warps = 4; warps <= 8 / halves; warps *= 2) {
+    const int blocks = std::max<int>(2, ceil_div(unit_groups, warps));
     if (limits.clusters && blocks <= kLargestCluster)
-      consider({Variant::kCluster, planes, warps, blocks});
-    if (blocks <= limits.multiprocessors) consider({Variant::kGroup, planes, warps, blocks});
+      consider({Variant::kCluster, halves, warps, blocks});
+    if (blocks <= limits.multiprocessors) consider({Variant::kGroup, halves, warps, blocks});
   }
-  if (const int blocks = std::max<int>(2, ceil_div(octets, kOctetsPerChunk));
-      planes == 1 && blocks <= limits.multiprocessors) {
-    consider({Variant::kGroup, planes, 2 * kOctetsPerChunk, blocks, 2});
+  if (const int blocks = std::max<int>(2, ceil_div(unit_groups, kUnitGroupsPerKTile));
+      halves == 1 && blocks <= limits.multiprocessors) {
+    consider({Variant::kGroup, halves, 2 * kUnitGroupsPerKTile, blocks, 2});
   }
   if (fewest == INFINITY) {
     throw std::invalid_argument(
@@ -163,4 +165,4 @@ Plan choose_plan(const Problem& problem, const DeviceLimits& limits, Resident re
   return best;
 }
 
-}  // namespace fastrnn::lstm
+}  // namespace fastrnn::rnn

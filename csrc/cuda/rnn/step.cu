@@ -1,8 +1,8 @@
 // The per-step kernel, for any size: one launch multiplies and computes the cells of one step, in
 // both directions. Operands pass from one launch to the next through global memory.
-#include "cuda/rnn/patch.cuh"
+#include "cuda/rnn/block_tile.cuh"
 
-namespace fastrnn::lstm {
+namespace fastrnn::rnn {
 namespace {
 
 // Both passes run once more at step -1: forward to send h0, backward to receive its gradient.
@@ -10,54 +10,54 @@ struct StepPass : Pass {
   int step;
 };
 
-// A tile's chunks, as step `step` writes them.
-template <int kPlanes>
-FASTRNN_DEVICE Chunk<kPlanes>* operand_of(const Pass& p, int step, int direction, int tile) {
+// A tile's K tiles, as step `step` writes them.
+template <int kHalves>
+FASTRNN_DEVICE KTile<kHalves>* operand_of(const Pass& p, int step, int direction, int tile) {
   const int64_t index = int64_t{(step & 1) * p.directions + direction} * p.tiles + tile;
-  return reinterpret_cast<Chunk<kPlanes>*>(p.scratch.exchange) + index * p.matrix.chunks;
+  return reinterpret_cast<KTile<kHalves>*>(p.scratch.exchange) + index * p.matrix.k_tiles;
 }
 
-template <int kPlanes>
-FASTRNN_DEVICE void run_cells(const StepPass& p, const Patch& patch, int octet,
-                              ForwardCells<kPlanes>& cells) {
-  Chunk<kPlanes>* operand = operand_of<kPlanes>(p, p.step, patch.direction, patch.tile());
-  step_forward(p, patch, p.step, octet, cells, operand);
+template <int kHalves>
+FASTRNN_DEVICE void run_cells(const StepPass& p, const BlockTile& block_tile, int unit_group,
+                              ForwardCells<kHalves>& cells) {
+  KTile<kHalves>* operand = operand_of<kHalves>(p, p.step, block_tile.direction, block_tile.tile());
+  step_forward(p, block_tile, p.step, unit_group, cells, operand);
 }
 
-template <int kPlanes>
-FASTRNN_DEVICE void run_cells(const StepPass& p, const Patch& patch, int octet,
-                              BackwardCells<kPlanes>& cells) {
-  cells.receive(patch.octet_sums(octet));
-  Chunk<kPlanes>* operand = operand_of<kPlanes>(p, p.step, patch.direction, patch.tile());
-  step_backward(p, p.step, octet, cells, operand);
+template <int kHalves>
+FASTRNN_DEVICE void run_cells(const StepPass& p, const BlockTile& block_tile, int unit_group,
+                              BackwardCells<kHalves>& cells) {
+  cells.receive(block_tile.unit_group_sums(unit_group));
+  KTile<kHalves>* operand = operand_of<kHalves>(p, p.step, block_tile.direction, block_tile.tile());
+  step_backward(p, p.step, unit_group, cells, operand);
 }
 
-template <int kPlanes, bool kBackward>
-__global__ void __launch_bounds__(Patch::kThreads, kPlanes == 1 ? 2 : 1)
-    lstm_step(const __grid_constant__ StepPass p) {
-  using Cells = std::conditional_t<kBackward, BackwardCells<kPlanes>, ForwardCells<kPlanes>>;
+template <int kHalves, bool kBackward>
+__global__ void __launch_bounds__(BlockTile::kThreads, kHalves == 1 ? 2 : 1)
+    rnn_step(const __grid_constant__ StepPass p) {
+  using Cells = std::conditional_t<kBackward, BackwardCells<kHalves>, ForwardCells<kHalves>>;
   const Arrangement shape = p.plan.arrangement;
-  const int chunks = p.matrix.chunks;
-  const Patch patch(shape, p.matrix.launched_strips(kBackward), p.directions);
-  run_patch<Cells>(
-      p, patch, p.step, kBackward ? kOctet : kGates * kOctet,
-      kBackward ? chunks : kOctetsPerChunk * chunks,
+  const int k_tiles = p.matrix.k_tiles;
+  const BlockTile block_tile(shape, p.matrix.launched_m_tiles(kBackward), p.directions);
+  run_block_tile<Cells>(
+      p, block_tile, p.step, kBackward ? kUnitGroup : kSlots * kUnitGroup,
+      kBackward ? k_tiles : kUnitGroupsPerKTile * k_tiles,
       [&] {
-        if (kBackward ? !tile_has_step(p, patch.first_tile, p.step + 1) : p.step < 0) return;
-        const auto* panels = reinterpret_cast<const Panel<kPlanes>*>(p.scratch.panels) +
-                             int64_t{patch.direction} * p.matrix.strips * chunks;
-        multiply<kBackward>(p, patch, p.step + kBackward, p.matrix, panels,
-                            operand_of<kPlanes>(p, p.step + 1, patch.direction, 0), chunks);
+        if (kBackward ? !tile_has_step(p, block_tile.first_tile, p.step + 1) : p.step < 0) return;
+        const auto* panels = reinterpret_cast<const Panel<kHalves>*>(p.scratch.panels) +
+                             int64_t{block_tile.direction} * p.matrix.m_tiles * k_tiles;
+        multiply<kBackward>(p, block_tile, p.step + kBackward, p.matrix, panels,
+                            operand_of<kHalves>(p, p.step + 1, block_tile.direction, 0), k_tiles);
       },
-      [&](int octet, Cells& cells) { run_cells(p, patch, octet, cells); });
+      [&](int unit_group, Cells& cells) { run_cells(p, block_tile, unit_group, cells); });
 }
 
 }  // namespace
 
 void run_steps(const Pass& pass, const Stream& stream) {
-  const bool strict = pass.planes == 2;
-  const auto kernel = pass.backward ? (strict ? lstm_step<2, true> : lstm_step<1, true>)
-                                    : (strict ? lstm_step<2, false> : lstm_step<1, false>);
+  const bool strict = pass.halves == 2;
+  const auto kernel = pass.backward ? (strict ? rnn_step<2, true> : rnn_step<1, true>)
+                                    : (strict ? rnn_step<2, false> : rnn_step<1, false>);
   Grid grid = pass.problem().step().grid(pass.plan.arrangement);
   const int steps = std::min<int64_t>(pass.span, pass.steps - pass.first_step);
   for (int i = 0; i <= steps; ++i) {
@@ -66,4 +66,4 @@ void run_steps(const Pass& pass, const Stream& stream) {
   }
 }
 
-}  // namespace fastrnn::lstm
+}  // namespace fastrnn::rnn

@@ -1,48 +1,49 @@
 // What the persistent kernels of both passes share: a team's job, and a warp's resident weights.
 #pragma once
 
-#include "cuda/rnn/cells.cuh"
 #include "cuda/rnn/exchange.cuh"
 
-namespace fastrnn::lstm {
+namespace fastrnn::rnn {
 
 // A team's job is its tiles in one direction. Tiles are sorted, so the longest jobs start first,
 // and a job's first tile is its longest.
 struct Job {
   int direction, tile, steps;
-  int octet;  // This warp's, of this `tile`. If the job lacks that tile, one past the last.
+  int unit_group;  // This warp's, of this `tile`. If the job lacks that tile, one past the last.
 
   FASTRNN_DEVICE Job(const TeamPass& p, const Team& team, int index, int rank)
       : direction((p.first_job + index) % p.directions),
         tile((p.first_job + index) / p.directions * team.tiles),
         steps(p.scratch.sequences[tile * kTile].steps),
-        octet(rank * team.block_octets() + warp()) {
-    if (team.tiles == 1 || warp() < team.block_octets()) return;
-    octet = ++tile < p.tiles ? octet - team.block_octets() : team.block_octets() * team.blocks;
+        unit_group(rank * team.block_unit_groups() + warp()) {
+    if (team.tiles == 1 || warp() < team.block_unit_groups()) return;
+    unit_group = ++tile < p.tiles ? unit_group - team.block_unit_groups()
+                                  : team.block_unit_groups() * team.blocks;
     tile = min(tile, p.tiles - 1);
   }
 };
 
 struct PanelIndex {
-  int strip, chunk;
+  int m_tile, k_tile;
 };
 
 // A warp's panels: `kHeld` in registers, and the rest in shared memory. Each lane reads only what
 // it has copied there itself, so they need no barrier. Panels outside the matrix are zeros.
-template <int kPlanes, int kHeld>
+template <int kHalves, int kHeld>
 class ResidentWeights {
  public:
   // `locate` gives the PanelIndex of each of the warp's panels.
   template <class Locate>
   FASTRNN_DEVICE ResidentWeights(const TeamPass& p, int direction, char* memory, int spilled,
                                  Locate locate)
-      : shared_(reinterpret_cast<Panel<kPlanes>*>(memory) + warp() * spilled) {
+      : shared_(reinterpret_cast<Panel<kHalves>*>(memory) + warp() * spilled) {
     const Matrix matrix = p.matrix;
-    const auto* panels = reinterpret_cast<const Panel<kPlanes>*>(p.scratch.panels) +
-                         direction * matrix.strips * matrix.chunks;
+    const auto* panels = reinterpret_cast<const Panel<kHalves>*>(p.scratch.panels) +
+                         direction * matrix.m_tiles * matrix.k_tiles;
     const auto find = [&](int i) {
-      const auto [strip, chunk] = locate(i);
-      return strip < matrix.strips && chunk < matrix.chunks ? strip * matrix.chunks + chunk : -1;
+      const auto [m_tile, k_tile] = locate(i);
+      return m_tile < matrix.m_tiles && k_tile < matrix.k_tiles ? m_tile * matrix.k_tiles + k_tile
+                                                                : -1;
     };
     for (int i = 0; i < spilled; ++i) {
       const int at = find(kHeld + i);
@@ -51,7 +52,7 @@ class ResidentWeights {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       const int at = find(i);
-      held_[i] = at >= 0 ? Weights<kPlanes>::of(panels[at]) : Weights<kPlanes>{};
+      held_[i] = at >= 0 ? Weights<kHalves>::of(panels[at]) : Weights<kHalves>{};
     }
     if (spilled == 0) return;
     commit_copies();
@@ -59,29 +60,29 @@ class ResidentWeights {
   }
 
   // `i` must be known when compiling, or the panels would leave their registers.
-  FASTRNN_DEVICE const Weights<kPlanes>& held(int i) const { return held_[i]; }
+  FASTRNN_DEVICE const Weights<kHalves>& held(int i) const { return held_[i]; }
 
-  FASTRNN_DEVICE Weights<kPlanes> spilled(int i) const {
-    return Weights<kPlanes>::of(shared_[i - kHeld]);
+  FASTRNN_DEVICE Weights<kHalves> spilled(int i) const {
+    return Weights<kHalves>::of(shared_[i - kHeld]);
   }
 
  private:
-  Weights<kPlanes> held_[kHeld];
-  Panel<kPlanes>* shared_;
+  Weights<kHalves> held_[kHeld];
+  Panel<kHalves>* shared_;
 };
 
 // What a kernel is built for. A lone block may run with fewer warps.
-template <class ExchangeType, int kPlaneCount, int kWarpCount, bool kBackward, int kTileCount>
+template <class ExchangeType, int kHalfCount, int kWarpCount, bool kBackward, int kTileCount>
 struct TeamShape {
   using Exchange = ExchangeType;
   static constexpr Variant kVariant = Exchange::kVariant;
   static constexpr bool kAlone = kVariant == Variant::kBlock;
-  static constexpr int kPlanes = kPlaneCount, kWarps = kWarpCount, kThreads = kWarps * kWarpSize;
+  static constexpr int kHalves = kHalfCount, kWarps = kWarpCount, kThreads = kWarps * kWarpSize;
   static constexpr int kTiles = kTileCount;
-  static constexpr int kHeld = Team{kVariant, kPlanes, kWarps, 1}.held_panels(kBackward);
+  static constexpr int kHeld = Team{kVariant, kHalves, kWarps, 1}.held_panels(kBackward);
   static constexpr int kLonePanels = kWarps / 2;  // Of each warp, when the block is alone.
   // Where the weights leave room, two blocks share an SM and hide each other's waits.
-  static constexpr int kBlocksPerSM = kAlone && kWarps * kPlanes == 8 ? 2 : 1;
+  static constexpr int kBlocksPerSM = kAlone && kWarps * kHalves == 8 ? 2 : 1;
 };
 
-}  // namespace fastrnn::lstm
+}  // namespace fastrnn::rnn

@@ -1,7 +1,7 @@
 // Everything a kernel needs from CUDA. Kernels use only these names, `__global__`, `__device__`,
 // `__forceinline__`, `__launch_bounds__`, `__grid_constant__`, `min`, `max` and <cmath>, so that
 // they also compile for the host against the second version of this header,
-// tests/support/emulator/cuda/device.cuh.
+// tests/support/emulator/cuda/runtime/device.cuh.
 //
 // Include it as "cuda/runtime/device.cuh". All 32 lanes of a warp must reach a warp-wide call
 // together.
@@ -126,10 +126,10 @@ FASTRNN_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// ---- Tensor cores. Below, lane = 4 * group + member. ----
+// ---- Tensor cores. Below, lane = 4 * quad + member. ----
 
 // Loads four 8 x 8 matrices of 16-bit elements from shared memory. Lane 8 * m + r names row r of
-// matrix m (16 aligned bytes); fragment[m] receives column `group`, rows 2 * member and the next.
+// matrix m (16 aligned bytes); fragment[m] receives column `quad`, rows 2 * member and the next.
 FASTRNN_DEVICE void load_transposed(uint32_t (&fragment)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
@@ -137,10 +137,10 @@ FASTRNN_DEVICE void load_transposed(uint32_t (&fragment)[4], const void* row) {
                : "memory");
 }
 
-// sums[16 x 8] += a[16 x 16] * b[16 x 8], for float16 operands in pairs along the depth:
-//   a[i] is row group + 8 * (i % 2), pair member + 4 * (i / 2);
-//   b0 and b1 are column `group`, pairs member and member + 4;
-//   sums[i] is row group + 8 * (i / 2), column 2 * member + i % 2.
+// sums[16 x 8] += a[16 x 16] * b[16 x 8], for float16 operands in pairs along K:
+//   a[i] is row quad + 8 * (i % 2), pair member + 4 * (i / 2);
+//   b0 and b1 are column `quad`, pairs member and member + 4;
+//   sums[i] is row quad + 8 * (i / 2), column 2 * member + i % 2.
 FASTRNN_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm volatile(
       "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
@@ -196,7 +196,7 @@ FASTRNN_DEVICE void wait_for_last_launch() {
 #endif
 }
 
-// ---- Clusters. Before sm_90 these trap, and `resident_groups` says that no cluster fits. ----
+// ---- Clusters. Before sm_90 these trap, and `resident_teams` says that no cluster fits. ----
 
 #if __CUDA_ARCH__ >= 900 && FASTRNN_COMPILES_CLUSTERS
 #define FASTRNN_CLUSTER_ASM(...) asm volatile(__VA_ARGS__)

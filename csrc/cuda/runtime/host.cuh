@@ -17,7 +17,7 @@ namespace fastrnn {
 
 inline void check_cuda(cudaError_t status) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or a later, sound call would report it again.
+  cudaGetLastError();  // Or a later, valid call would report it again.
   throw std::runtime_error(std::string("fastrnn: CUDA error: ") + cudaGetErrorString(status));
 }
 
@@ -43,7 +43,7 @@ inline DeviceLimits device_limits(int device) {
 }
 
 // The architecture whose source a kernel was compiled from: 80 on an H100 that runs sm_80's PTX.
-// Throws if the driver is too old, or if the build holds no code for the card.
+// Throws if the driver is too old, or if the build holds no code for the GPU.
 template <class Params>
 int compiled_architecture(void (*kernel)(Params)) {
   cudaFuncAttributes attributes;
@@ -114,7 +114,7 @@ bool can_overlap(void (*kernel)(Params), const Stream& stream) {
   return known[stream.device] = compiled_architecture(kernel) >= 90;
 }
 
-// Names a buffer cut out of a tensor. The emulator then checks accesses against the buffers alone.
+// Names a buffer within a tensor. The emulator then checks accesses against the buffers alone.
 inline void note_buffer(const void*, int64_t /* bytes */) {}
 
 // A `Grid` as the runtime wants it.
@@ -148,24 +148,24 @@ class LaunchConfig {
   cudaLaunchAttribute attribute_{};
 };
 
-// How many copies of `group`, a cluster or any set of blocks, the device can hold at once.
+// How many copies of `team`, a cluster or any set of blocks, the device can hold at once.
 template <class Params>
-int resident_groups(void (*kernel)(Params), const Stream& stream, const Grid& group) {
+int resident_teams(void (*kernel)(Params), const Stream& stream, const Grid& team) {
   static std::mutex mutex;
   static std::map<std::tuple<void (*)(Params), int, Context, int64_t, int, int64_t>, int> known;
   const std::lock_guard lock(mutex);
-  const std::tuple key{kernel,       stream.device, context_of(stream),
-                       group.blocks, group.threads, group.shared_bytes};
+  const std::tuple key{kernel,      stream.device, context_of(stream),
+                       team.blocks, team.threads,  team.shared_bytes};
   if (const auto found = known.find(key); found != known.end()) return found->second;
 
-  allow_shared_memory(reinterpret_cast<const void*>(kernel), stream.device, group.shared_bytes);
+  allow_shared_memory(reinterpret_cast<const void*>(kernel), stream.device, team.shared_bytes);
   int count = 0;
-  if (!group.cluster) {
-    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, group.threads,
-                                                             group.shared_bytes));
-    count = count * device_limits(stream.device).multiprocessors / group.blocks;
+  if (!team.cluster) {
+    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, team.threads,
+                                                             team.shared_bytes));
+    count = count * device_limits(stream.device).multiprocessors / team.blocks;
   } else if (compiled_architecture(kernel) >= 90 &&
-             cudaOccupancyMaxActiveClusters(&count, kernel, LaunchConfig(stream, group).get()) !=
+             cudaOccupancyMaxActiveClusters(&count, kernel, LaunchConfig(stream, team).get()) !=
                  cudaSuccess) {
     cudaGetLastError();  // The cluster is too large for this device, or for this slice of it.
     count = 0;

@@ -8,7 +8,7 @@
 namespace fastrnn {
 
 constexpr int kWarpSize = 32;
-constexpr int kLargestCluster = 8;  // That every card with clusters supports.
+constexpr int kLargestCluster = 8;  // That every GPU with clusters supports.
 
 // Where kernels run: what kernels/cuda.py adds to every call. The device is the current one.
 struct Stream {

@@ -1,5 +1,5 @@
 // Tells whether this build can run on a device: it throws if the driver is too old, if the build
-// holds no code for the card, or if torch has no cuBLAS.
+// holds no code for the GPU, or if torch has no cuBLAS.
 #include "cuda/runtime/device.cuh"
 
 namespace fastrnn {

@@ -23,12 +23,12 @@ struct Plan : BeamParams {
         joint(candidates) {}
 };
 
-// The rows of a search, or none if its offsets are unsound.
+// The rows of a search, or none if its offsets are invalid.
 FASTRNN_DEVICE Range rows_of(const BeamParams& p, int64_t search) {
   const int64_t begin = p.offsets[search], end = p.offsets[search + 1];
-  const bool sound = 0 <= begin && begin <= end && end <= p.rows && end - begin <= p.width;
-  assert_in_bounds(sound);
-  return sound ? Range{begin, end} : Range{0, 0};
+  const bool valid = 0 <= begin && begin <= end && end <= p.rows && end - begin <= p.width;
+  assert_in_bounds(valid);
+  return valid ? Range{begin, end} : Range{0, 0};
 }
 
 // The sum of exp(logit - peak) over some logits.

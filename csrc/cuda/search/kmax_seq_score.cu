@@ -50,12 +50,12 @@ struct Plan : KmaxParams {
   }
 };
 
-// The tokens of a row, or none if its offsets are unsound.
+// The tokens of a row, or none if its offsets are invalid.
 FASTRNN_DEVICE Range tokens_of(const KmaxParams& p, int64_t row) {
   const int64_t begin = p.offsets[row], end = p.offsets[row + 1];
-  const bool sound = 0 <= begin && begin <= end && end <= p.tokens && end - begin <= kLongestRow;
-  assert_in_bounds(sound);
-  return sound ? Range{begin, end} : Range{0, 0};
+  const bool valid = 0 <= begin && begin <= end && end <= p.tokens && end - begin <= kLongestRow;
+  assert_in_bounds(valid);
+  return valid ? Range{begin, end} : Range{0, 0};
 }
 
 FASTRNN_DEVICE void check_ends(const KmaxParams& p) {

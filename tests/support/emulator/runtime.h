@@ -27,7 +27,7 @@ struct Invocation {
 DeviceLimits described_limits();
 void note_buffer(const void* buffer, int64_t bytes);
 bool can_cooperate();
-int resident_groups(const Grid& group);
+int resident_teams(const Grid& group);
 bool run(const Grid& grid, const Invocation& invocation);
 void gemm(const Gemm& description);
 

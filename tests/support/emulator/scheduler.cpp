@@ -18,7 +18,7 @@ Machine machine;
 
 namespace {
 
-constexpr int kMaxResidentThreads = 1 << 16;  // What `resident_groups` allows on 256 SMs.
+constexpr int kMaxResidentThreads = 1 << 16;  // What `resident_teams` allows on 256 SMs.
 
 Fiber host;
 std::vector<Warp*> ready_warps;
@@ -142,7 +142,7 @@ void check_limits(const Grid& grid) {
   require(!grid.cooperative || (can_cooperate() && !grid.cluster), "no cooperative launch here");
   require(!grid.overlaps || !(grid.cluster || grid.cooperative), "only plain launches overlap");
   if (!grid.cluster) return;
-  require(grid.cluster <= kLargestCluster && resident_groups(grid) > 0,
+  require(grid.cluster <= kLargestCluster && resident_teams(grid) > 0,
           "no cluster of this size here");
   require(grid.blocks % grid.cluster == 0, "a grid holds whole clusters");
 }
@@ -152,7 +152,7 @@ void check_limits(const Grid& grid) {
 bool run(const Grid& grid, const Invocation& invocation) {
   if (grid.blocks == 0) return true;
   check_limits(grid);
-  if (grid.cooperative && (machine.card.refuses_cooperation || resident_groups(grid) == 0)) {
+  if (grid.cooperative && (machine.card.refuses_cooperation || resident_teams(grid) == 0)) {
     return false;
   }
   ++machine.launches;

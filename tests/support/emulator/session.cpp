@@ -64,7 +64,7 @@ bool can_cooperate() { return machine.card.cooperative; }
 
 // Every thread is taken to use the most registers it could, and every block 1 KiB of shared memory
 // beyond its own.
-int resident_groups(const Grid& group) {
+int resident_teams(const Grid& group) {
   const Card& card = machine.card;
   const int by_registers = std::max(1, 256 / group.threads);
   const int by_memory = (card.limits.shared_bytes + 1024) / (group.shared_bytes + 1024);

@@ -40,8 +40,8 @@ using emulator::note_buffer;
 inline bool blocks_can_cooperate(const Stream&) { return emulator::can_cooperate(); }
 
 template <class Params>
-int resident_groups(void (*)(Params), const Stream&, const Grid& group) {
-  return emulator::resident_groups(group);
+int resident_teams(void (*)(Params), const Stream&, const Grid& group) {
+  return emulator::resident_teams(group);
 }
 
 template <class Params>

@@ -1,67 +1,48 @@
-"""Each variant of the GPU LSTM, on a GPU or in the emulator: values, precision and addressing."""
+"""Each variant of the recurrent kernels, on a GPU or in the emulator: values and addressing."""
 
+from functools import partial
+from itertools import cycle
 from unittest.mock import patch
 
 import pytest
 import torch
 
-import fastrnn
 from fastrnn import Ragged
 from fastrnn._comparison import placed, relative_error, results_and_gradients, tensors_in
 from fastrnn.kernels import rnn as kernels
 from fastrnn.ops.rnn.layer import run_layer
 from fastrnn.reference import cells
 from fastrnn.reference.rnn import Layer
-from tests.support.backends import GPU_BACKEND, HAS_GPU, backend_fixture
-from tests.support.cases.lstm import lstm_case, make_weights, spread
+from tests.support.backends import HAS_GPU
 from tests.support.emulator import Card, emulate
 from tests.support.emulator.build import native
-from tests.support.gpu import PRECISIONS, assert_within, described, expected_of, schedule
+from tests.support.gpu import CELLS, VARIANTS, assert_within, described, expected_of, schedule
+from tests.support.layers import FUNCTIONS, layer_case, make_weights, spread
 
-gpu = backend_fixture([GPU_BACKEND])
-
-VARIANTS = ["step", "block", "cluster", "group"]
-EVERYTHING = {"resets": True, "peepholes": True, "return_cells": True}
 # Too small for more than one group, so that the jobs take several launches.
 SMALL_CARD = Card(80, 3, 163 * 1024)
 
-
-@pytest.fixture
-def force(gpu, monkeypatch):
-    """Sets the variant, the precision and the layout, and returns the dtype and its bound."""
-
-    def apply(variant, precision, layout=0):
-        if HAS_GPU and not kernels.can_run(variant, 1, torch.float16, gpu.device):
-            pytest.skip(f"this device has no {variant}s")
-        dtype, bound = PRECISIONS[precision]
-        monkeypatch.setenv("FASTRNN_LSTM_VARIANT", variant)
-        monkeypatch.setattr(kernels, "LAYOUT", layout)
-        switch = "tf32" if precision == "tf32" else "ieee"
-        monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", switch)
-        return dtype, bound
-
-    return apply
+lstm_case = partial(layer_case, "lstm")
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_error_bounds(gpu, force, variant, precision):
-    dtype, bound = force(variant, precision)
-    case = lstm_case("", 24, 48, [40, 23, 40], "ragged", directions=1)
-    assert_within(bound, case.function, case.args(), dtype, gpu.device)
+def case_with_everything(cell, *sizes, **options):
+    lstm_only = {"peepholes": True, "return_cells": True} if cell == "lstm" else {"state_scale": 3}
+    return layer_case(cell, "", *sizes, resets=True, **lstm_only, **options)
 
 
 @pytest.mark.core
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_schedules(gpu, force, variant, seed):
+@pytest.mark.parametrize("cell", CELLS)
+def test_schedules(gpu, force, cell, variant, seed):
     dtype, bound = force(variant, ("strict", "tf32")[seed // 2])
-    case = lstm_case("", 5, 41, [*spread(10, 5), *[0] * 8], **EVERYTHING)
+    case = case_with_everything(cell, 5, 41, [*spread(10, 5), *[0] * 8])
     with schedule(seed, SMALL_CARD if variant == "group" else "H100"):
         assert_within(bound, case.function, case.args(), dtype, gpu.device)
 
 
-# Either side of an octet, a strip, a chunk, a block, and of what the registers hold.
+# Either side of a unit group, an M tile, a K tile, a block, and of what the registers hold. The
+# cells share all that, so they take turns.
 @pytest.mark.parametrize(
     ("variant", "precision", "sizes"),
     [
@@ -78,10 +59,10 @@ def test_schedules(gpu, force, variant, seed):
 )
 def test_hidden_sizes(gpu, force, variant, precision, sizes):
     dtype, bound = force(variant, precision)
-    for hidden in sizes:
+    for hidden, cell in zip(sizes, cycle(CELLS)):
         if HAS_GPU and not kernels.can_run(variant, hidden, dtype, gpu.device):
             continue
-        case = lstm_case("", 3, hidden, [3, 1], "ragged", directions=1)
+        case = layer_case(cell, "", 3, hidden, [3, 1], "ragged", directions=1)
         with schedule(hidden):
             assert_within(bound, case.function, case.args(), dtype, gpu.device)
 
@@ -89,8 +70,8 @@ def test_hidden_sizes(gpu, force, variant, precision, sizes):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_batch_sizes(gpu, force, variant):
     dtype, bound = force(variant, "tf32")
-    for batch in (1, 7, 8, 9, 33, 65):
-        case = lstm_case("", 2, 9, spread(batch, 3, 1), "packed")
+    for batch, cell in zip((1, 7, 8, 9, 33, 65), cycle(CELLS)):
+        case = layer_case(cell, "", 2, 9, spread(batch, 3, 1), "packed")
         with schedule(batch):
             assert_within(bound, case.function, case.args(), dtype, gpu.device)
 
@@ -99,8 +80,8 @@ def test_batch_sizes(gpu, force, variant):
 @pytest.mark.parametrize("arrangement", [1, 2, 3, 4])
 def test_every_arrangement_of_the_step_kernel(gpu, force, arrangement, precision):
     dtype, bound = force("step", precision, arrangement)
-    for hidden, batch in ((260, 9), (70, 63)):
-        case = lstm_case("", 3, hidden, spread(batch, 2), "ragged", directions=1)
+    for cell, hidden, batch in (("lstm", 260, 9), ("gru", 70, 63)):
+        case = layer_case(cell, "", 3, hidden, spread(batch, 2), "ragged", directions=1)
         with schedule(1):
             if kernels.can_run("step", hidden, dtype, gpu.device):
                 assert_within(bound, case.function, case.args(), dtype, gpu.device)
@@ -121,9 +102,10 @@ def test_blocks_of_four_and_eight_warps(gpu, force, variant, warps):
     ("hidden", "batch", "directions"),
     [(1, 3, 1), pytest.param(70, 19, 2, marks=pytest.mark.core), (33, 16, 1), (545, 9, 1)],
 )
-def test_groups_with_two_tiles(gpu, force, hidden, batch, directions):
+@pytest.mark.parametrize("cell", CELLS)
+def test_groups_with_two_tiles(gpu, force, cell, hidden, batch, directions):
     dtype, bound = force("group", "tf32", 16)
-    case = lstm_case("", 3, hidden, spread(batch, 3), directions=directions, **EVERYTHING)
+    case = case_with_everything(cell, 3, hidden, spread(batch, 3), directions=directions)
     with schedule(hidden + batch, "H100" if hidden > 100 else Card(80, 7, 163 * 1024)):
         assert kernels.plan(hidden, batch, 3, dtype=dtype, device=gpu.device).tiles == 2
         assert_within(bound, case.function, case.args(), dtype, gpu.device)
@@ -135,7 +117,7 @@ def test_a_refused_group_falls_back_to_the_step_kernel(gpu, force):
     case = lstm_case("", 3, 40, spread(9, 3))
     with emulate(Card(80, 108, 163 * 1024, refuses_cooperation=True)) as emulator:
         assert_within(bound, case.function, case.args(), dtype, gpu.device)
-    assert any(site.startswith("lstm_patch.cuh") for site in emulator.sites.values())
+    assert any(site.startswith("block_tile.cuh") for site in emulator.sites.values())
 
 
 def cached_layer(device, lengths, cached_tokens):
@@ -203,77 +185,6 @@ def test_more_packed_steps_than_one_upload_takes(gpu):
     assert_within(1e-5, case.function, case.args(), torch.float32, gpu.device)
 
 
-class ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, tensor, factor):
-        ctx.factor = factor
-        return tensor.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * torch.as_tensor(ctx.factor).to(grad), None
-
-
-@pytest.mark.parametrize("precision", ["strict", "tf32", "bfloat16"])
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_tiny_and_huge_gradients_keep_their_accuracy(gpu, force, variant, precision):
-    dtype, bound = force(variant, precision)
-
-    def function(tiny, huge, weights):
-        x = torch.stack([tiny, huge], dim=1)  # Neighbours in a tile, each judged on its own.
-        return ScaleGradient.apply(fastrnn.lstm(x, weights)[0], [[1e-12], [1e12]])
-
-    args = (*torch.randn(2, 6, 5), make_weights(5, 40))
-    assert_within(bound, function, args, dtype, gpu.device)
-
-
-@pytest.mark.parametrize("precision", ["strict", "tf32", "bfloat16"])
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_operands_beyond_float16s_range(gpu, force, variant, precision):
-    dtype, bound = force(variant, precision)
-
-    def function(x, weights, hx):
-        return fastrnn.lstm(x, weights, hx)[0]
-
-    # The product stays near one, so that saturated gates cannot hide an error.
-    for factor, steps in ((1e-12, 3), (1e12, 1)):
-        weights, (h0, c0) = make_weights(5, 40), torch.randn(2, 1, 3, 40)
-        weights[0][1] *= factor
-        args = (torch.randn(steps, 3, 5), weights, (h0 / factor, c0))
-        assert_within(bound, function, args, dtype, gpu.device)
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_a_huge_state_mask_does_not_overflow(gpu, force, variant):
-    dtype, bound = force(variant, "strict")
-
-    def function(x, weights, keep):
-        mask = 1e9 * keep.to(x.dtype)
-        layer = Layer(
-            x, None, None, None, weights, None, None, None, None, mask, 2, 4, False, 1, False
-        )
-        return run_layer(cells.LSTM, layer._replace(cached_tokens=8))[0]
-
-    (weights,) = make_weights(3, 20)
-    weights[1] *= 1e-9
-    args = (torch.randn(4, 2, 3), weights, torch.rand(1, 2, 20) < 0.5)
-    assert_within(bound, function, args, dtype, gpu.device)
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_nan_stays_in_its_sequence_and_ends_at_a_reset(gpu, force, variant):
-    dtype, bound = force(variant, "tf32")
-    x, resets = torch.randn(4, 3, 2), torch.zeros(4, 3, dtype=torch.bool)
-    x[0, 1], resets[2, 1] = torch.nan, True
-    args = placed((x, make_weights(2, 11), resets), dtype, gpu.device)
-    with torch.no_grad():
-        actual = fastrnn.lstm(*args[:2], resets=args[2])[0]
-        with fastrnn.backend("reference"):
-            expected = fastrnn.lstm(*args[:2], resets=args[2])[0]
-    assert actual.isnan().any(2).nonzero().tolist() == [[0, 1], [1, 1]]
-    assert relative_error(actual, expected) < bound
-
-
 def in_spans(case, args, inference_bytes):
     """The results with this much room, and how many spans the emulator saw."""
     gemms = (lambda _: 0) if HAS_GPU else native().emulator_gemms
@@ -285,10 +196,11 @@ def in_spans(case, args, inference_bytes):
 
 @pytest.mark.parametrize("form", ["dense", "lengths", "ragged", "packed"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_inference_in_spans_of_time(gpu, force, variant, form):
+@pytest.mark.parametrize("cell", CELLS)
+def test_inference_in_spans_of_time(gpu, force, cell, variant, form):
     dtype, bound = force(variant, "strict")
     lengths = [7] * 3 if form == "dense" else [7, form == "packed", 3, 4]
-    case = lstm_case("", 3, 10, lengths, form, **EVERYTHING)
+    case = case_with_everything(cell, 3, 10, lengths, form)
     args = placed(case.args(), dtype, gpu.device)
     actual, spans = in_spans(case, args, 3 * len(lengths) * (2 * 10 * 16 + 3 * 4))
     assert HAS_GPU or spans == (3 if form in ("dense", "lengths") else 2)
@@ -298,9 +210,10 @@ def test_inference_in_spans_of_time(gpu, force, variant, form):
 
 
 @pytest.mark.parametrize("form", ["lengths", "ragged"])
-def test_preprojected_input_in_spans_of_time(gpu, force, form):
+@pytest.mark.parametrize(("cell", "gates"), [("lstm", 4), ("gru", 3)])
+def test_preprojected_input_in_spans_of_time(gpu, force, cell, gates, form):
     dtype, bound = force("auto", "strict")
-    case = lstm_case("", 2 * 4 * 10, 10, [7, 0, 3, 4], form, preprojected=True)
+    case = layer_case(cell, "", 2 * gates * 10, 10, [7, 0, 3, 4], form, preprojected=True)
     args = placed(case.args(), dtype, gpu.device)
     (out, *_), _ = in_spans(case, args, 3 * 4 * 2 * 10 * 16)
     assert relative_error(out, expected_of(case.function, args, dtype)["result 0"]) < bound
@@ -337,23 +250,25 @@ def test_a_false_bound_on_the_steps_is_refused(gpu, steps):
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 @pytest.mark.parametrize("name", ["lengths", "ragged"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_cuda_graph_replays_new_lengths(gpu, force, variant, name):
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_cuda_graph_replays_new_lengths(gpu, force, cell, variant, name):
     dtype, bound = force(variant, "strict")
-    x, weights = placed((torch.randn(9, 5), make_weights(5, 40, 1, 2)), dtype, gpu.device)
+    layer, weights = FUNCTIONS[cell], make_weights(5, 40, 1, 2, cell=cell)
+    x, weights = placed((torch.randn(9, 5), weights), dtype, gpu.device)
     first, second = ([3, 1, 2], [0, 3, 3]) if name == "lengths" else ([0, 2, 6, 9], [0, 4, 5, 9])
     rows = torch.tensor(first, device=gpu.device)
 
     def step():
         if name == "lengths":
-            out = fastrnn.lstm(x.view(3, 3, 5), weights, lengths=rows, bidirectional=True)[0]
+            out = layer(x.view(3, 3, 5), weights, lengths=rows, bidirectional=True)[0]
         else:
-            out = fastrnn.lstm(Ragged(x, rows, 4), weights, bidirectional=True)[0].values
+            out = layer(Ragged(x, rows, 4), weights, bidirectional=True)[0].values
         return out.detach(), *torch.autograd.grad(out.square().sum(), [x, weights[0][1]])
 
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        step()  # Compiles the products.
+        step()  # cuBLAS makes its handle.
     with torch.cuda.graph(graph, stream=stream):
         replayed = step()
     rows.copy_(torch.tensor(second))

@@ -1,4 +1,4 @@
-"""The GPU LSTM's planner, on described cards."""
+"""The recurrent kernels' planner, on described GPUs."""
 
 from dataclasses import replace
 from itertools import product

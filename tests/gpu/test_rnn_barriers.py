@@ -1,4 +1,4 @@
-"""Each barrier and wait of the GPU's LSTM is needed: the emulator fails the kernel without it."""
+"""Each barrier and wait of the recurrent kernels is needed: the emulator fails them without it."""
 
 import pytest
 import torch
@@ -6,9 +6,9 @@ import torch
 from fastrnn._comparison import verify
 from fastrnn.kernels import rnn as kernels
 from tests.support.backends import HAS_GPU, Backend
-from tests.support.cases.lstm import lstm_case
 from tests.support.emulator import Card, emulate
-from tests.support.gpu import sites_in
+from tests.support.gpu import CELLS, sites_in
+from tests.support.layers import layer_case
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="Triton interprets only where there is no GPU")
 
@@ -32,15 +32,16 @@ def passes(case, dtype, card, seed, omit=-1):
     return True, emulator.sites
 
 
-def test_every_barrier_is_needed(monkeypatch):
+@pytest.mark.parametrize("cell", CELLS)
+def test_every_barrier_is_needed(monkeypatch, cell):
     needed = set()
     for variant, card, hidden, lengths, layout in RUNS:
         monkeypatch.setattr(kernels, "LAYOUT", layout)
         dtype = torch.float16 if layout else torch.float32
         monkeypatch.setenv("FASTRNN_LSTM_VARIANT", variant)
-        case = lstm_case("", 2, hidden, lengths, "ragged", directions=1)
-        sound, sites = passes(case, dtype, card, seed=1)
-        assert sound, variant
+        case = layer_case(cell, "", 2, hidden, lengths, "ragged", directions=1)
+        valid, sites = passes(case, dtype, card, seed=1)
+        assert valid, variant
         for number, site in sites.items():
             if site not in needed and any(
                 not passes(case, dtype, card, s, number)[0] for s in (1, 3, 0)
