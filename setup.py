@@ -71,13 +71,13 @@ def requested_architectures(listing: str) -> list[tuple[int, bool]]:
 
 
 def default_architectures(nvcc: str) -> list[tuple[int, bool]]:
-    """sm_80, sm_90 with PTX for newer cards, and any card in this machine that nvcc knows."""
-    cards: set[int] = set()
+    """sm_80, sm_90 with PTX for newer GPUs, and any GPU in this machine that nvcc knows."""
+    gpus: set[int] = set()
     with suppress(OSError, subprocess.CalledProcessError):
         listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-        cards = {int(major + minor) for major, minor in re.findall(r"(\d+)\.(\d)", listing)}
+        gpus = {int(major + minor) for major, minor in re.findall(r"(\d+)\.(\d)", listing)}
     known = {int(code) for code in re.findall(r"sm_(\d+)", output_of(nvcc, "--list-gpu-code"))}
-    return [(card, card == 90) for card in sorted({80, 90} | (cards & known)) if card >= 80]
+    return [(gpu, gpu == 90) for gpu in sorted({80, 90} | (gpus & known)) if gpu >= 80]
 
 
 def extension(name: str, pattern: str, flags: list[str]) -> Extension:
@@ -99,16 +99,16 @@ def cuda_extension(nvcc: str | None) -> tuple[list[Extension], str]:
     listing = os.environ.get("TORCH_CUDA_ARCH_LIST")
     architectures = requested_architectures(listing) if listing else default_architectures(nvcc)
     if not architectures:
-        return [], skipped + "TORCH_CUDA_ARCH_LIST names no card of capability 8.0 or more"
+        return [], skipped + "TORCH_CUDA_ARCH_LIST names no GPU of capability 8.0 or more"
     flags = [
-        f"-gencode=arch=compute_{card},code={kind}_{card}"
-        for card, ptx in architectures
+        f"-gencode=arch=compute_{gpu},code={kind}_{gpu}"
+        for gpu, ptx in architectures
         for kind in (["sm", "compute"] if ptx else ["sm"])
     ]
-    cards = ", ".join(f"sm_{card}{'+PTX' * ptx}" for card, ptx in architectures)
+    gpus = ", ".join(f"sm_{gpu}{'+PTX' * ptx}" for gpu, ptx in architectures)
     return [
         extension("_cuda", "csrc/cuda/*/*.cu", flags)
-    ], f"building the CPU kernels, and the CUDA kernels for {cards}"
+    ], f"building the CPU kernels, and the CUDA kernels for {gpus}"
 
 
 NVCC = find_nvcc()

@@ -147,7 +147,7 @@ def obstacle(device: torch.device, needs_cuda_build: bool) -> str | None:
         return None
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         name = torch.cuda.get_device_name(device)
-        return f"the GPU kernels need an NVIDIA card of compute capability 8.0 or more, not {name}"
+        return f"the GPU kernels need an NVIDIA GPU of compute capability 8.0 or more, not {name}"
     if find_spec("triton") is None:
         return "Triton is not installed; run `pip install triton`"
     if needs_cuda_build:
@@ -158,7 +158,7 @@ def obstacle(device: torch.device, needs_cuda_build: bool) -> str | None:
                 import_module("fastrnn.kernels.cuda").launch("probe", device)
         except (ImportError, RuntimeError) as error:
             return (
-                f"the CUDA build does not run on this card ({error}); update the driver, or "
+                f"the CUDA build does not run on this GPU ({error}); update the driver, or "
                 "reinstall on this machine with an nvcc that the driver supports"
             )
     return None

@@ -4,8 +4,6 @@ import subprocess
 import sys
 import threading
 import warnings
-from functools import partial
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ import torch
 import fastrnn
 from fastrnn import _backend, _selftest
 from fastrnn.cli import main
+from tests.support.libraries import configure, using_cpu
 
 OPS = ["lstm", "gru", "rnn, relu", "projection", "RNNCell"]
 OPS += ["masked_softmax", "masked_attention", "kmax_seq_score", "sub_nested_seq"]
@@ -25,8 +24,10 @@ def no_cpu_extension(monkeypatch):
 
     monkeypatch.setattr(_backend, "cpu_extension", missing)
     _backend._ready.cache_clear()
+    configure()
     yield
     _backend._ready.cache_clear()
+    configure()
     _backend._warn_once.cache_clear()
 
 
@@ -43,16 +44,20 @@ def test_check_passes_and_names_what_is_in_use(monkeypatch, capsys):
 
 def error_with_wrong_kernels(*args):
     """Runs in the check's worker."""
-    extension = _backend.cpu_extension()
-
-    def wrong(right, result, params):
-        returned = right(params)
-        params[result].mul_(1.001)
-        return returned
-
+    right = _backend.cpu_extension()
     planted = {"rnn_backward": "grad_x", "decoder_step_forward": "logits"}
-    kernels = {k: partial(wrong, getattr(extension, k), result) for k, result in planted.items()}
-    with patch.multiple(extension, **kernels):
+
+    class Wrong:
+        def __getattr__(self, kernel):
+            def launch(params):
+                returned = getattr(right, kernel)(params)
+                if params.get(planted.get(kernel)) is not None:
+                    params[planted[kernel]].mul_(1.001)
+                return returned
+
+            return launch
+
+    with using_cpu(Wrong()):
         return _selftest.largest_error(*args)
 
 
