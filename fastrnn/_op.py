@@ -31,6 +31,7 @@ from fastrnn._storage import any_freed, check_storages, check_storages_in_backwa
 from fastrnn._torch_internals import (
     FunctionalTensorMode,
     any_autocast_enabled,
+    bare_function,
     in_dual_level,
     is_legacy_batched,
     is_tracing,
@@ -77,11 +78,12 @@ class Gradient:
     def leaf_gradients(
         self, ctx: Any, grads: Sequence[Any], needs: Sequence[bool]
     ) -> Sequence[Any]:
-        grads = grads[: self.outputs]
+        if len(grads) > self.outputs:
+            grads = grads[: self.outputs]
         if grads[0] is None and all(grad is None for grad in grads):
             return [None] * len(needs)
         found = self.backward(ctx.saved_tensors, ctx.rest, grads, needs)
-        if all(needs):
+        if False not in needs:
             return found
         return [grad if needed else None for grad, needed in zip(found, needs, strict=True)]
 
@@ -143,10 +145,11 @@ class Op:
         tags = [torch.Tag.pt2_compliant_tag, *([] if capturable else [torch.Tag.cudagraph_unsafe])]
         self.name = name = _library.define(schema, tags=tags)
         self.overload = getattr(torch.ops.fastrnn, name).default
-        self.native = NativeOp(schema.replace(name, native or name, 1), self.explain)
+        self.native = NativeOp(
+            schema.replace(name, native or name, 1), self.explain, needs_cuda_build
+        )
         self._call_eagerly = self.native.call_eagerly
         kinds = [parameter.kind for parameter in self.native.parameters]
-        self._defaults = tuple(parameter.default for parameter in self.native.parameters)
         self._tensor_slots = [i for i, kind in enumerate(kinds) if kind in ("T", "T?")]
         self._list_slots = [i for i, kind in enumerate(kinds) if kind in ("T*", "T?*")]
         # `torch.jit.trace` cannot record these kinds.
@@ -172,7 +175,7 @@ class Op:
         if not is_dynamo_compiling():
             results = self._call_eagerly(*args)
             if results is True:
-                if self.gradient and self._has_kernels(args):
+                if self.gradient and not (self.cpu_only and self._lacks_gpu_kernel(args)):
                     leaves = args[: self.gradient.inputs]
                     return self._apply(args, *(_splice(leaves) if self._list_slots else leaves))
             elif results is not None:
@@ -227,9 +230,12 @@ class Op:
                 named[argument.name] = value
         return {f"{name} in {self.name}": value for name, value in named.items()}
 
+    def _lacks_gpu_kernel(self, args: Sequence[Any]) -> bool:
+        return self.cpu_only is not None and _backend.on_gpu(args[0]) and self.cpu_only(*args)
+
     def _has_kernels(self, args: Sequence[Any]) -> bool:
         like = args[0][0] if 0 in self._list_slots else args[0]
-        if self.cpu_only is not None and _backend.on_gpu(like) and self.cpu_only(*args):
+        if self._lacks_gpu_kernel(args):
             return False
         dtype = like.dtype
         if self.only_copies and dtype in _EXACT_DTYPES:
@@ -272,7 +278,7 @@ class Op:
         return results if isinstance(results, tuple) else (results,)
 
     def _dispatched(self, *args: Any) -> Any:
-        args += self._defaults[len(args) :]  # The dispatcher leaves out trailing defaults.
+        args = self.native.with_defaults(args)
         if (results := self.native.call(*args)) is not None:
             return _unwrap(results)
         if self.fallback is None or self._has_kernels(args):
@@ -289,7 +295,7 @@ class Op:
         return mode.__torch_dispatch__(op, types, args, kwargs)
 
     def _faked(self, *args: Any) -> Any:
-        args += self._defaults[len(args) :]
+        args = self.native.with_defaults(args)
         self.check_shapes(*args)
         return _unwrap(self.fake(*args))
 
@@ -372,10 +378,7 @@ def _eager_function(op: Op, gradient: Gradient) -> Any:
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         return None, *gradient.leaf_gradients(ctx, grads, ctx.needs_input_grad[1:])
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function = type(op.name, (torch.autograd.Function,), methods)
-    # The Python wrapper of `apply` serves torch.func alone, whose calls never come this way.
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return bare_function(op.name, forward, backward)
 
 
 def _splice(items: Iterable[Any]) -> list[Any]:

@@ -53,6 +53,22 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def wrap_dispatch(op: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Calling this overload from Python then calls `wrap(what enters the dispatcher)`."""
+    op._op = wrap(op._op)
+
+
+def bare_function(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
+    """The `apply` of a new `autograd.Function`, with no Python between torch and either method.
+
+    It does not work under torch.func.
+    """
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    function._backward_cls.apply = backward
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def facts_for_native_code() -> dict[str, Any]:
     """For `learn_torch` in csrc/torch/eager.cpp."""
     specimen = torch.empty(0, device="cpu")

@@ -1,6 +1,7 @@
 """Argument checks that several ops share. Each error names the argument and what was received."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -58,7 +59,9 @@ def indices_on(
 
 
 def as_lengths(lengths: Indices, limit: int, device: torch.device) -> Tensor:
-    return indices_on("lengths", lengths, device, lambda tensor: check_lengths(tensor, limit))
+    if type(lengths) is Tensor and lengths.dtype == torch.int64 and lengths.device == device:
+        return lengths
+    return indices_on("lengths", lengths, device, partial(check_lengths, limit=limit))
 
 
 def host_can_read(tensor: Tensor) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 import benchmarks.__main__ as command
 from benchmarks import measure, onednn, other_libraries, report, targets
@@ -89,7 +90,7 @@ def test_the_manual_shows_the_recorded_results():
 def test_a_wrong_result_is_not_timed():
     problem = FIRST["Dense LSTM"].build(DEVICE, torch.float32)
     ours = problem.ours
-    wrong = Contender(ours.call, ours.prepare, lambda y: [-t for t in [ours.finish(y)]])
+    wrong = replace(ours, finish=lambda y: pytree.tree_map(torch.neg, ours.finish(y)))
     with pytest.raises(AssertionError, match="differs from"):
         check_agreement(replace(problem, ours=wrong), torch.float32)
 

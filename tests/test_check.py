@@ -11,7 +11,7 @@ import torch
 import fastrnn
 from fastrnn import _backend, _selftest
 from fastrnn.cli import main
-from tests.support.libraries import configure, using_cpu
+from tests.support.libraries import configure, watching
 
 OPS = ["lstm", "gru", "rnn, relu", "projection", "RNNCell"]
 OPS += ["masked_softmax", "masked_attention", "kmax_seq_score", "sub_nested_seq"]
@@ -42,23 +42,20 @@ def test_check_passes_and_names_what_is_in_use(monkeypatch, capsys):
     assert all(name in report for name in [*OPS, "seq_slice", "cross_entropy_over_beam", "GPU"])
 
 
-def error_with_wrong_kernels(*args):
+def error_with_wrong_kernels(name, dtype, device):
     """Runs in the check's worker."""
-    right = _backend.cpu_extension()
-    planted = {"rnn_backward": "grad_x", "decoder_step_forward": "logits"}
+    planted = {
+        "lstm, 25 units": ("rnn_backward", "grad_x"),
+        "the translator's step": ("decoder_step_forward", "logits"),
+    }
+    kernel, result = planted.get(name, (None, None))
 
-    class Wrong:
-        def __getattr__(self, kernel):
-            def launch(params):
-                returned = getattr(right, kernel)(params)
-                if params.get(planted.get(kernel)) is not None:
-                    params[planted[kernel]].mul_(1.001)
-                return returned
+    def plant(launched, params):
+        if launched == kernel and dtype == torch.float32:
+            params[result].mul_(1.001)
 
-            return launch
-
-    with using_cpu(Wrong()):
-        return _selftest.largest_error(*args)
+    with watching(plant):
+        return _selftest.largest_error(name, dtype, device)
 
 
 def test_check_catches_wrong_kernels_and_covers_the_translators_own(monkeypatch, capsys):
@@ -73,7 +70,7 @@ def test_check_reports_a_missing_build(no_cpu_extension, capsys):
     assert _selftest.check_device(torch.device("cpu")) > 0
     report = capsys.readouterr().out
     assert "did not load (undefined symbol); reinstall" in report
-    assert "float32: torch's fused op for RNNs, the reference for the rest, because the C" in report
+    assert "float32: torch's fused op for RNNs, the reference for the rest, because the n" in report
 
 
 def test_check_explains_a_device_without_kernels(capsys):

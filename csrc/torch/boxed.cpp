@@ -1,4 +1,4 @@
-// Calls of an op from torch's dispatcher, as a compiled graph makes them. They reach Python only to
+// Calls of an op from torch's dispatcher, as AOTInductor makes them. They reach Python only to
 // launch Triton, to read a GPU's settings, and to word an error.
 #include <array>
 
@@ -53,14 +53,11 @@ uint64_t box(const Argument& result, Kind kind) {
   return reinterpret_cast<uint64_t>(list);
 }
 
-// As the C++ exception that torch turns back into the nearest Python one.
+// torch turns any C++ exception of ours into a RuntimeError, so only the message can pass.
 [[noreturn]] void rethrow(const PythonError& error) {
   const HoldGil gil;
   const Object exception(error.exception), message(PyObject_Str(exception));
-  const char* words = PyUnicode_AsUTF8AndSize(message, nullptr);
-  if (PyErr_GivenExceptionMatches(exception, PyExc_ValueError)) throw std::invalid_argument(words);
-  if (PyErr_GivenExceptionMatches(exception, PyExc_IndexError)) throw std::out_of_range(words);
-  throw std::runtime_error(words);
+  throw std::runtime_error(PyUnicode_AsUTF8AndSize(message, nullptr));
 }
 
 void run_boxed(const Binding& binding, uint64_t* stack) try {

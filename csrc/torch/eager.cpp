@@ -1,4 +1,5 @@
 // Calls of an op straight from Python. The dispatcher would cost more than a small kernel does.
+#include "torch/backend.h"
 #include "torch/python.h"
 
 namespace fastrnn::boundary {
@@ -25,6 +26,7 @@ class Reader {
       : call_(call), eager_(eager), grad_mode_(eager && abi.aoti_torch_grad_mode_is_enabled()) {}
 
   bool needs_gradient = false;
+  Tensor first;
 
   bool read(std::span<PyObject* const> objects, const std::vector<Kind>& kinds) {
     if (objects.size() != kinds.size()) throw std::invalid_argument("wrong number of arguments");
@@ -84,7 +86,7 @@ class Reader {
       return false;
     }
     // A parameter wraps nothing, and the first tensor tells of any dispatch mode.
-    if (eager_ && (std::exchange(first_, false) || !parameter) &&
+    if (eager_ && (!first || !parameter) &&
         is_true(PyObject_Vectorcall(torch.is_subclass_like, &object, 1, nullptr))) {
       return false;
     }
@@ -92,6 +94,7 @@ class Reader {
     if (!torch.lends_handles) succeed(abi.torch_tensor_from_pyobject(object, &handle));
     to = call_.track(handle, !torch.lends_handles);
     to->object = object;
+    if (!first) first = to;
     if (!to->describe() || (eager_ && is_negated(object, handle))) return false;
     if (grad_mode_ && !needs_gradient && is_floating(to.dtype())) {
       needs_gradient = is_true(PyObject_GetAttr(object, torch.requires_grad));
@@ -107,14 +110,17 @@ class Reader {
 
   Call& call_;
   const bool eager_, grad_mode_;
-  bool first_ = true;
 };
 
 Object run(const Binding& binding, std::span<PyObject* const> arguments, bool eager) {
   Call call;
   Reader reader(call, eager);
   if (!reader.read(arguments, binding.arguments)) return Object::borrow(Py_None);
-  if (reader.needs_gradient) return Object::borrow(Py_True);
+  if (reader.needs_gradient) {
+    const bool served = is_floating(reader.first.dtype()) &&
+                        backend.ready(reader.first->device, binding.needs_cuda_build);
+    return Object::borrow(served ? Py_True : Py_None);
+  }
   try {
     const ReleaseGil released;
     binding.run(call);

@@ -1,4 +1,4 @@
-// The module fastrnn._native. fastrnn/_native.pyi describes its functions.
+// The module fastrnn._native, which fastrnn/_backend.py and fastrnn/_native_op.py alone use.
 #include <algorithm>
 
 #include "torch/backend.h"
@@ -84,13 +84,37 @@ Object bind(PyObject*, Objects given) {
   if (op == registered_ops().end()) {
     throw std::runtime_error(std::string("the native library has no op ") + characters(given[0]));
   }
-  const Object binding =
-      capsule(new Binding{op->run, parse_kinds(characters(given[1])),
-                          parse_kinds(characters(given[2])), Py_NewRef(given[3])});
+  const Object binding = capsule(new Binding{op->run, parse_kinds(characters(given[1])),
+                                             parse_kinds(characters(given[2])), Py_NewRef(given[3]),
+                                             given[4] == Py_True});
   static PyMethodDef eager = method<call_bound<call_eagerly>>("call_eagerly");
   static PyMethodDef plain = method<call_bound<call_op>>("call");
   return Object(PyTuple_Pack(3, binding.get(), Object(PyCFunction_New(&eager, binding)).get(),
                              Object(PyCFunction_New(&plain, binding)).get()));
+}
+
+// `self` is a binding's capsule and a function, which gets the calls that the op cannot take as
+// they are. As in the dispatcher, a single result is not a tuple.
+PyObject* call_in_graph(PyObject* self, PyObject* const* arguments, Py_ssize_t count,
+                        PyObject* keywords) {
+  PyObject *const binding = PyTuple_GetItem(self, 0), *const otherwise = PyTuple_GetItem(self, 1);
+  if (!keywords && size_t(count) == inside<Binding>(binding).arguments.size()) {
+    PyObject* const found = exposed<call_bound<call_eagerly>>(binding, arguments, count);
+    if (!found) return nullptr;
+    Object results(found);
+    if (PyTuple_Check(found)) {
+      return Py_SIZE(found) == 1 ? Py_NewRef(PyTuple_GetItem(found, 0)) : results.release();
+    }
+  }
+  return PyObject_Vectorcall(otherwise, arguments, count, keywords);
+}
+
+Object shortcut(PyObject*, Objects given) {
+  static PyMethodDef definition{
+      "call_in_graph", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_in_graph)),
+      METH_FASTCALL | METH_KEYWORDS, nullptr};
+  inside<Binding>(given[0]);
+  return Object(PyCFunction_New(&definition, Object(PyTuple_Pack(2, given[0], given[1]))));
 }
 
 Object register_op(PyObject*, Objects given) {
@@ -147,12 +171,13 @@ Object launch(PyObject*, Objects given) {
 }
 
 PyMethodDef methods[] = {method<connect, 3>("connect"),
-                         method<bind, 4>("bind"),
+                         method<bind, 5>("bind"),
                          method<register_op, 3>("register"),
                          method<load, 1>("load"),
                          method<use, 2>("use"),
                          method<configure, 2>("configure"),
                          method<launch, 3>("launch"),
+                         method<shortcut, 2>("shortcut"),
                          {}};
 
 PyModuleDef definition{PyModuleDef_HEAD_INIT, "fastrnn._native", nullptr, -1, methods};

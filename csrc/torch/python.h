@@ -71,6 +71,7 @@ struct Binding {
   void (*run)(Call&);
   std::vector<Kind> arguments, results;
   PyObject* explain;
+  bool needs_cuda_build;
 };
 
 Object to_python(Tensor tensor);
@@ -80,8 +81,8 @@ Object to_python(Arguments values, const std::vector<Kind>& kinds);  // A tuple.
 void learn_torch(PyObject* facts);
 
 // Both take the op's arguments and return a tuple of its results, or None if the op declines.
-// `call_eagerly` also declines whenever torch's dispatcher has work to do, and returns True if all
-// that stands in its way is a tensor that needs a gradient.
+// `call_eagerly` also declines whenever torch's dispatcher has work to do, and returns True if a
+// tensor needs a gradient and the first one's device and dtype have kernels.
 Object call_op(const Binding& binding, std::span<PyObject* const> arguments);
 Object call_eagerly(const Binding& binding, std::span<PyObject* const> arguments);
 

@@ -13,6 +13,7 @@ from fastrnn.ops import vocab_cross_entropy as op
 from tests.support.backends import CPU_BACKENDS, GPU_BACKEND, HAS_GPU, Backend
 from tests.support.calls import assert_agree
 from tests.support.cases.vocab_cross_entropy import inputs, loss
+from tests.support.libraries import watching
 
 
 def small(device="cpu", dtype=torch.float32):
@@ -24,16 +25,15 @@ def plain(hidden, weight, target, bias, **options):
 
 
 @pytest.fixture
-def passes(monkeypatch):
+def passes():
     """For each run of the kernel, the gradients that it took."""
-    found, run = [], op._kernel.run
+    found = []
 
-    def record(like, params):
+    def record(_, params):
         found.append([name for name in op._LEAVES if params[f"grad_{name}"] is not None])
-        return run(like, params)
 
-    monkeypatch.setattr(op._kernel, "run", record)
-    return found
+    with watching(record):
+        yield found
 
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])

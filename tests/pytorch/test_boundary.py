@@ -17,7 +17,7 @@ from fastrnn import Ragged, _backend
 from fastrnn._comparison import placed, results_and_gradients
 from fastrnn._torch_internals import facts_for_native_code
 from tests.support import ROOT
-from tests.support.calls import CORE, assert_agree
+from tests.support.calls import CORE, Recorder, assert_agree, recorded_calls
 from tests.support.libraries import using_cpu
 
 PACKAGE = str(Path(fastrnn.__file__).parent)
@@ -136,6 +136,28 @@ def test_a_compiled_graph_calls_no_python_and_still_names_a_bad_value():
     assert not calls
     with pytest.raises(ValueError, match=r"lengths\[1\] is 9, outside 0 to 5"):
         scores(x, torch.tensor([5, 9]))
+
+
+@pytest.mark.parametrize("name", CORE)
+def test_the_boxed_kernels_give_the_same(name):
+    """A dispatch mode sends them through the dispatcher, as AOTInductor does."""
+    for op, args in recorded_calls(CORE[name], "cpu"):
+        twin = getattr(torch.ops.fastrnn_native, op.overloadpacket.__name__).default
+        with torch.no_grad():
+            expected = op(*args)
+            with Recorder(), python_calls() as calls:
+                actual = twin(*args)
+        assert calls.keys() == {"NativeOp._dispatch"}
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_boxed_kernel_names_a_bad_value():
+    arguments = torch.ones(2, 3), None, torch.tensor([1, 7]), None
+    op = torch.ops.fastrnn_native.masked_softmax
+    with pytest.raises(RuntimeError, match=r"lengths\[1\] is 7"):
+        op(*arguments)  # Not the overload, so straight to the dispatcher.
+    with torch.profiler.profile(), pytest.raises(ValueError, match=r"lengths\[1\] is 7"):
+        op.default(*arguments)
 
 
 @pytest.mark.compile

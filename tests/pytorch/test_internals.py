@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fastrnn import _torch_internals as internals
 from tests.support import ROOT
 
+CAN_TRACE = hasattr(torch.jit, "trace")
 # The names that change torch's behaviour are tested where they matter.
 TESTED_ELSEWHERE = {
     "let_dynamo_trace": "tests/rnn: every module compiles as one graph",
@@ -64,7 +66,8 @@ def test_each_name_has_a_test():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_tracing_and_transforms():
     assert not internals.is_tracing() and not internals.transforms_active()
-    assert seen_inside(torch.jit.trace, lambda _: internals.is_tracing())
+    if CAN_TRACE:
+        assert seen_inside(torch.jit.trace, lambda _: internals.is_tracing())
     assert seen_inside(lambda f, x: torch.vmap(f)(x), lambda _: internals.transforms_active())
     assert not internals.in_dual_level()
     with forward_ad.dual_level():
@@ -101,6 +104,27 @@ def test_autograd_inside_an_op():
         assert not (x * 2).requires_grad
         with internals.autograd_inside_an_op():
             assert (x * 2).requires_grad
+
+
+def test_a_bare_function_has_no_python_around_its_methods():
+    callers = []
+
+    def double(ctx, x):
+        callers.append(sys._getframe(1).f_code.co_filename)
+        return 2 * x
+
+    x = torch.ones((), requires_grad=True)
+    internals.bare_function("double", double, double)(x).backward()
+    assert x.grad == 2 and len(callers) == 2 and torch.autograd.function.__file__ not in callers
+
+
+def test_a_wrapped_overload():
+    library = torch.library.Library("fastrnn_test", "FRAGMENT")
+    library.define("negate(Tensor x) -> Tensor")
+    library.impl("negate", torch.neg, "CPU")
+    op = torch.ops.fastrnn_test.negate.default
+    internals.wrap_dispatch(op, lambda dispatch: lambda x: dispatch(x) + 10)
+    assert op(torch.ones(())) == 9
 
 
 def test_kinds_of_tensor():
@@ -171,5 +195,6 @@ def test_some_probe_of_the_native_code_sees_each_watcher():
     for watcher in (torch.profiler.profile(), torch.device("cpu"), forward_ad.dual_level()):
         with watcher:
             assert not quiet()
-    assert not seen_inside(torch.jit.trace, quiet)
+    if CAN_TRACE:
+        assert not seen_inside(torch.jit.trace, quiet)
     assert not seen_inside(lambda f, x: torch.vmap(f)(x), quiet)

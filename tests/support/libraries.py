@@ -53,3 +53,28 @@ def host_as_gpu(on_gpu=lambda tensor: True):
     finally:
         _host_is_gpu.pop()
         configure()
+
+
+@contextmanager
+def watching(after):
+    """Calls after(name, params) behind each launch of a CPU or Triton kernel."""
+
+    class Watched:
+        def __init__(self, library):
+            self.library = library
+
+        def __getattr__(self, name):
+            def launch(params):
+                result = getattr(self.library, name)(params)
+                after(name, params)
+                return result
+
+            return launch
+
+    triton = _backend._TritonLaunchers()
+    _backend.native().use("triton", Watched(triton))
+    try:
+        with using_cpu(Watched(_backend.cpu_extension())):
+            yield
+    finally:
+        _backend.native().use("triton", triton)

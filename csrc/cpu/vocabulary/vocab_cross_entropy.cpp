@@ -12,6 +12,7 @@
 
 #include "common/args.h"
 #include "cpu/gemm/streamed_matmul.h"
+#include "cpu/gemm/thin_matmuls.h"
 #include "cpu/runtime/memory.h"
 #include "cpu/runtime/threads.h"
 #include "cpu/simd/math.h"
@@ -107,10 +108,15 @@ class Worker {
     for (float* sums : {mass_, logit_sum_, gold_}) std::fill_n(sums, stride_, 0.0f);
     const int64_t lanes = round_up(count_, kLanes);
     const auto column = [&](int64_t t) { return t < count_ ? hidden(t) : nullptr; };
-    const Panels hiddens(p_.bfloat16_dot, ByColumns{column}, p_.size, lanes, packed_);
+    const Panels hiddens(p_.bfloat16_dot, ByColumns{column}, p_.size, is_thin() ? 0 : lanes,
+                         packed_);
     for_each_block([&](Range block, float* logits, float* block_peaks) {
-      hiddens.multiply(block.size(), ByRows{rows_of(weight(block.begin), p_.size)},
-                       rows_of(logits, stride_), no_addend, weight_rows(after(block)));
+      if (is_thin()) {
+        score_by_dots(block, logits);
+      } else {
+        hiddens.multiply(block.size(), ByRows{rows_of(weight(block.begin), p_.size)},
+                         rows_of(logits, stride_), no_addend, weight_rows(after(block)));
+      }
       for (int64_t v = 0; p_.bias && v < block.size(); ++v) {
         const float bias = widen(static_cast<const T*>(p_.bias)[block.begin + v]);
         for (int64_t t = 0; t < lanes; ++t) logits[v * stride_ + t] += bias;
@@ -169,7 +175,7 @@ class Worker {
             [&](int64_t v) { return first_round ? nullptr : out(v); },
             weight_rows(p_.grad_hidden ? block : Range{}));
       }
-      if (p_.grad_hidden) {
+      if (p_.grad_hidden && !add_thin_gradient(block, grads, first > 0)) {
         const auto out = rows_of(grad_hidden_, size);
         const Panels weights(p_.bfloat16_dot, ByRows{rows_of(weight(block.begin), size)},
                              block.size(), size, block_);
@@ -214,6 +220,37 @@ class Worker {
  private:
   const T* hidden(int64_t t) const { return static_cast<const T*>(p_.hidden) + rows_[t] * p_.size; }
   const T* weight(int64_t word) const { return static_cast<const T*>(p_.weight) + word * p_.size; }
+
+  // So few tokens would leave most lanes empty, and not pay for packing the weights.
+  bool is_thin() const { return count_ <= kFewRows && p_.size > 0; }
+
+  void score_by_dots(Range block, float* logits) const {
+    float by_token[kFewRows][kBlock];
+    if (count_ == 0) return;
+    multiply_by_dots(count_, block.size(), p_.size, ByRows{[&](int64_t t) { return hidden(t); }},
+                     ByColumns{rows_of(weight(block.begin), p_.size)}, rows_of(by_token[0], kBlock),
+                     no_addend);
+    for (int64_t v = 0; v < block.size(); ++v) {
+      store(logits + v * stride_, Vec{});
+      for (int64_t t = 0; t < count_; ++t) logits[v * stride_ + t] = by_token[t][v];
+    }
+  }
+
+  // The block's part of the tokens' gradients, from float32 weights in place. False otherwise.
+  bool add_thin_gradient(Range block, const float* grads, bool add) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (!is_thin() || count_ == 0) return false;
+      float by_token[kFewRows][kBlock];
+      for (int64_t v = 0; v < block.size(); ++v) {
+        for (int64_t t = 0; t < count_; ++t) by_token[t][v] = grads[v * stride_ + t];
+      }
+      multiply_in_place(count_, p_.size, block.size(), {by_token[0], kBlock},
+                        {weight(block.begin), p_.size}, {grad_hidden_, p_.size},
+                        {add ? grad_hidden_ : nullptr, p_.size});
+      return true;
+    }
+    return false;
+  }
 
   Range after(Range block) const { return {block.end, std::min(block.end + kBlock, words_.end)}; }
   Upcoming weight_rows(Range block) const {
