@@ -13,6 +13,7 @@ __lazy_modules__ = LazyInTheCommand()
 from fastrnn._backend import backend
 from fastrnn.beams import Beams, Hypothesis
 from fastrnn.conversion import convert, revert
+from fastrnn.freezing import freeze
 from fastrnn.modules import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from fastrnn.ops.attention_decoder import attention_decoder
 from fastrnn.ops.beam_step import beam_step
@@ -41,6 +42,7 @@ __all__ = [
     "beam_step",
     "convert",
     "cross_entropy_over_beam",
+    "freeze",
     "gru",
     "kmax_seq_score",
     "lstm",

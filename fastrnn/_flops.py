@@ -15,14 +15,19 @@ from torch import Tensor
 
 from fastrnn._imports import when_imported
 from fastrnn.reference.cells import CELLS
+from fastrnn.reference.frozen_rnn import FrozenStack
 
 
 def _readable(tensor: Tensor | None) -> bool:
     return type(tensor) is Tensor and not tensor.is_meta
 
 
+def _tokens(op: Any) -> int:
+    return sum(op.lengths.tolist()) if _readable(op.lengths) else prod(op.x.shape[:-1])
+
+
 def _layer(op: Any) -> int:
-    tokens = sum(op.lengths.tolist()) if _readable(op.lengths) else prod(op.x.shape[:-1])
+    tokens = _tokens(op)
     weights = op.weights[: len(op.weights) // op.directions]
     # Each matrix makes one matmul for each token. An empty weight_ih makes none.
     matmuls = [2 * tokens * op.directions * w.numel() * (w.dim() == 2) for w in weights]
@@ -31,6 +36,12 @@ def _layer(op: Any) -> int:
     x, _, _, _, *needs = op.needs
     operands = [x, *[True] * (len(weights) - 1)]
     return sum(n * (a + b) for n, a, b in zip(matmuls, operands, needs, strict=False))
+
+
+def _frozen(op: Any) -> int:
+    stack = FrozenStack(*vars(op).values())
+    weights = sum(prod(shape) for layer in range(op.layers) for shape, _ in stack.shapes(layer))
+    return 2 * _tokens(op) * op.directions * weights
 
 
 def _pairs(query: Tensor, query_offsets: Any, key: Tensor, key_offsets: Any, real: Any) -> int:
@@ -82,6 +93,7 @@ _FORMULAS: dict[str, Callable[[Any], int]] = {
         for planning in ("", "_host_planned")
         for direction in ("", "_backward")
     },
+    "frozen_rnn": _frozen,
     "masked_attention": _attention,
     "masked_attention_with_weights": _attention,
     "masked_attention_backward": _attention,

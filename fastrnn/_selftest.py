@@ -111,7 +111,8 @@ def _check_sample(sample: Sample, device: torch.device, worker: Worker) -> list[
 def samples(device: torch.device) -> list[Sample]:
     """A small call of every kernel."""
     torch.manual_seed(0)
-    return [*_recurrent_samples(device), *_other_samples(), _translator_sample()]
+    found = [*_recurrent_samples(device), *_other_samples(), _translator_sample()]
+    return [*found, *_frozen_samples()] if device.type == "cpu" else found
 
 
 def largest_error(name: str, dtype: torch.dtype, device: torch.device) -> float:
@@ -175,6 +176,28 @@ def _layer_sample(name: str, build: Callable[..., torch.nn.Module], hidden: int)
 
 def _cell_sample(kind: type) -> Sample:
     return _module_sample(f"{kind.__name__}, two steps", kind(20, 70), torch.randn(_BATCH, 20))
+
+
+def _frozen_samples() -> Iterator[Sample]:
+    """The narrow formats take one step, since a later one might round a value the other way."""
+
+    def sample(name: str, module: torch.nn.Module, format: torch.dtype, *args: Any) -> Sample:
+        frozen = fastrnn.freeze(module, format)
+        tensors = dict(frozen.named_buffers()) | frozen.state_dict()
+        run = partial(torch.func.functional_call, frozen)
+        return Sample(f"frozen {name}", run, (tensors, args), setting=torch.no_grad)
+
+    x, state = torch.randn(_STEPS, _BATCH, 131), tuple(torch.randn(2, _BATCH, 70))
+    x[:, ::4, 0] = 40  # In int8 these rows take a second term.
+    yield sample("gru, float32", fastrnn.GRU(131, 70, bidirectional=True), torch.float32, x)
+    dots = _backend.cpu_extension().choose_frozen_dots({"native": 1}) if _has_cpu_kernels() else 0
+    for bit, format in enumerate(("bfloat16", "int8"), 1):
+        name = f"LSTMCell, {format}, {'dot instruction' if dots >> bit & 1 else 'widened'}"
+        yield sample(name, fastrnn.LSTMCell(131, 70), getattr(torch, format), x[0], state)
+
+
+def _has_cpu_kernels() -> bool:
+    return not _backend.obstacle(torch.device("cpu"), needs_cuda_build=False)
 
 
 def _translator_sample() -> Sample:

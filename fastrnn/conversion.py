@@ -36,7 +36,7 @@ def convert[Model: nn.Module](model: Model) -> Model:
     hold. An instance of a subclass keeps its own methods, and its `super().forward` is then ours.
     A warning names each recurrent module that is left as it is, with the reason.
     """
-    if not _change_all(model, _is_recurrent, _convert):
+    if not change_all(model, is_recurrent, convert_module):
         warnings.warn(
             f"fastrnn found nothing to convert: no module of this {type(model).__name__} is one of "
             "torch's recurrent layers or cells",
@@ -50,11 +50,11 @@ def revert[Model: nn.Module](model: Model) -> Model:
 
     A module that uses an option which torch's class lacks is left as it is, with a warning.
     """
-    _change_all(model, lambda module: isinstance(module, DropIn), _revert)
+    change_all(model, lambda module: isinstance(module, DropIn), _revert)
     return model
 
 
-def _change_all(
+def change_all(
     model: nn.Module, wanted: Callable[[nn.Module], bool], change: Callable[[Any], None]
 ) -> bool:
     """Returns whether any module was `wanted`."""
@@ -81,13 +81,13 @@ def _is_quantised(module: nn.Module) -> bool:
     return type(module).__module__.startswith("torch.ao.")
 
 
-def _is_recurrent(module: nn.Module) -> bool:
+def is_recurrent(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule) or _is_quantised(module):
         return _class_name(module) in _RECURRENT_NAMES
     return isinstance(module, (nn.RNNBase, nn.RNNCellBase))
 
 
-def _convert(module: nn.Module) -> None:
+def convert_module(module: nn.Module) -> None:
     if isinstance(module, DropIn):
         return
     if isinstance(module, torch.jit.ScriptModule):
@@ -100,6 +100,8 @@ def _convert(module: nn.Module) -> None:
 
 
 def _revert(module: DropIn) -> None:
+    if hasattr(module, "_fastrnn_format"):
+        raise _CannotChange("it is frozen; revert the model that it was frozen from")
     if used := options_in_use(module):
         raise _CannotChange(f"torch's class would lose its {', '.join(used)}")
     original = _counterpart(type(module), _original_class)

@@ -13,7 +13,7 @@ from fastrnn import _backend, _selftest
 from fastrnn.cli import main
 from tests.support.libraries import configure, watching
 
-OPS = ["lstm", "gru", "rnn, relu", "projection", "RNNCell"]
+OPS = ["lstm", "gru", "rnn, relu", "projection", "RNNCell", "frozen LSTMCell, int8"]
 OPS += ["masked_softmax", "masked_attention", "kmax_seq_score", "sub_nested_seq"]
 
 
@@ -48,7 +48,8 @@ def error_with_wrong_kernels(name, dtype, device):
         "lstm, 25 units": ("rnn_backward", "grad_x"),
         "the translator's step": ("decoder_step_forward", "logits"),
     }
-    kernel, result = planted.get(name, (None, None))
+    other = ("frozen_rnn_forward", "hn") if name.startswith("frozen") else (None, None)
+    kernel, result = planted.get(name, other)
 
     def plant(launched, params):
         if launched == kernel and dtype == torch.float32:
@@ -64,6 +65,7 @@ def test_check_catches_wrong_kernels_and_covers_the_translators_own(monkeypatch,
     report = capsys.readouterr().out
     assert "PROBLEM: lstm, 25 units in torch.float32" in report
     assert "PROBLEM: the translator's step in torch.float32" in report
+    assert report.count("PROBLEM: frozen") == 3
 
 
 def test_check_reports_a_missing_build(no_cpu_extension, capsys):

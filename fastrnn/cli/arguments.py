@@ -1,6 +1,6 @@
 """What the commands' parsers share."""
 
-__lazy_modules__ = ["fastrnn.models.run"]
+__lazy_modules__ = ["torch", "fastrnn.freezing", "fastrnn.models.checkpoint", "fastrnn.models.run"]
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterator
@@ -9,8 +9,13 @@ from dataclasses import fields
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
+
+from fastrnn.freezing import freeze
+from fastrnn.models import InputError
+from fastrnn.models.checkpoint import Saveable
 from fastrnn.models.options import Options, Settings
-from fastrnn.models.run import Run, open_run
+from fastrnn.models.run import Run, choose_device, open_run
 
 
 def add_command(
@@ -44,6 +49,26 @@ def read_options[SomeOptions: Options](kind: type[SomeOptions], args: Namespace)
 def add_device(parser: ArgumentParser) -> None:
     """`--device`, for `fastrnn.models.run.choose_device`."""
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+
+
+def add_precision(parser: ArgumentParser) -> None:
+    """`--precision`, for `load_for_serving`."""
+    parser.add_argument(
+        "--precision",
+        choices=["float32", "bfloat16", "int8"],
+        default="float32",
+        help="of the weights: narrower is faster, and int8 needs a CPU (default: float32)",
+    )
+
+
+def load_for_serving[Model: Saveable](kind: type[Model], args: Namespace) -> Model:
+    """The model in `args.folder`, on `--device` and frozen to `--precision`."""
+    device, dtype = choose_device(args.device), getattr(torch, args.precision)
+    if dtype == torch.int8 and device.type != "cpu":
+        raise InputError(f"--precision int8 runs on CPU only, not {device}; add --device cpu")
+    model = kind.load(args.folder, device)
+    # On a GPU the usual kernels run either way.
+    return freeze(model, dtype) if device.type == "cpu" or dtype != torch.float32 else model
 
 
 def add_training(parser: ArgumentParser, defaults: Settings) -> None:

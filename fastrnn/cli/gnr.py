@@ -25,8 +25,10 @@ from fastrnn.cli.arguments import (
     add_device,
     add_example,
     add_options,
+    add_precision,
     add_training,
     example_run,
+    load_for_serving,
     read_options,
     run_of,
 )
@@ -51,7 +53,6 @@ from fastrnn.models.gnr.task import (
     why_unanswerable,
 )
 from fastrnn.models.options import Settings
-from fastrnn.models.run import choose_device
 from fastrnn.models.trainer import train
 
 _SQUAD = "SQuAD JSON or .jsonl, plain or .gz"
@@ -102,6 +103,7 @@ def add_commands(parent: Any) -> None:
 def _add_model(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="checkpoint folder")
     add_device(parser)
+    add_precision(parser)
     add_options(parser, "search", Search())
 
 
@@ -148,7 +150,7 @@ def _answer(args: Namespace) -> int:
         raise InputError("--context and --question must be UTF-8")
     if args.n_best is not None and args.n_best < 1:
         raise InputError(f"--n-best must be at least 1, got {args.n_best}")
-    model = GNR.load(args.folder, choose_device(args.device))
+    model = load_for_serving(GNR, args)
     if args.input is not None:
         return _answer_file(model, args.input, search)
     if args.explain:
@@ -182,7 +184,7 @@ def _evaluate(args: Namespace) -> int:
     search, flaws = read_options(Search, args), Flaws()
     every = read_squad(args.input, flaws, ids=False)
     questions = scorable(every, flaws)
-    model = GNR.load(args.folder, choose_device(args.device))
+    model = load_for_serving(GNR, args)
     warn(*flaws.report())
     answers, failed = _predictions(model, questions, search)
     left_out = {"unanswerable": len(every) - len(questions), "unreadable": flaws.counts[UNREADABLE]}

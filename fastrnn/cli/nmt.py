@@ -24,8 +24,10 @@ from fastrnn.cli.arguments import (
     add_device,
     add_example,
     add_options,
+    add_precision,
     add_training,
     example_run,
+    load_for_serving,
     read_options,
     run_of,
 )
@@ -49,7 +51,7 @@ from fastrnn.models.nmt.text import (
     translate_tokens,
 )
 from fastrnn.models.options import Settings
-from fastrnn.models.run import choose_device, open_run
+from fastrnn.models.run import open_run
 from fastrnn.models.trainer import train
 from fastrnn.models.vocab import UNK
 
@@ -116,6 +118,7 @@ def _add_corpus(parser: ArgumentParser, prefix: str, purpose: str) -> None:
 def _add_model(parser: ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="checkpoint folder")
     add_device(parser)
+    add_precision(parser)
     add_options(parser, "search", Search())
 
 
@@ -145,7 +148,7 @@ def _translate(args: Namespace) -> int:
         raise InputError(f"--n-best must be from 1 to --beam-size, {search.beam_size}")
     if args.attention is not None:
         check_picture(args.attention)
-    model = NMT.load(args.folder, choose_device(args.device))
+    model = load_for_serving(NMT, args)
     name, picture = args.input or "standard input", args.attention
     report, undrawn = _Report(model, name), None
     with ExitStack() as stack:
@@ -221,7 +224,7 @@ class _Report:
 def _evaluate(args: Namespace) -> int:
     search, flaws = read_options(Search, args), Flaws()
     require("sacrebleu")  # Before the work, not after it.
-    model = NMT.load(args.folder, choose_device(args.device))
+    model = load_for_serving(NMT, args)
     pairs = read_pairs(args.source, args.target, flaws)
     warn(*flaws.report())
     lines = [(pair.line, pair.source) for pair in pairs]

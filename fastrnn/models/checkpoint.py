@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from fastrnn.models.extras import require
 from fastrnn.models.files import InputError, PathLike, blaming, read_json
 from fastrnn.models.output import checksum, is_ours, require_replaceable, write_file
+from fastrnn.modules.packed import Frozen
 
 FORMAT = "fastrnn"
 FORMAT_VERSION = 1
@@ -147,6 +148,10 @@ class Saveable(nn.Module):
 
     def save(self, folder: PathLike) -> None:
         """Write the model into `folder`, atomically replacing any that fastrnn saved there."""
+        if any(isinstance(module, Frozen) for module in self.modules()):
+            raise TypeError(
+                "a checkpoint holds ordinary weights; save the model before freezing it"
+            )
         record = {"kind": self.kind, "description": self.describe()}
         write(folder, MODEL, record, distinct_tensors(self))
 

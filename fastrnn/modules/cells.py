@@ -40,10 +40,15 @@ class RNNCell(DropIn, nn.RNNCell, replaces=nn.RNNCell):
 def _forward(module: DropIn, cell: Cell, input: Tensor, hx: Any) -> Any:
     if isinstance(input, Proxy):
         return record_as_leaf(module, input, hx)
+    return run_step(cell, input, cell_weights(module), hx)
+
+
+def cell_weights(module: DropIn) -> list[Tensor]:
+    """Both matrices, and then both biases or neither."""
     weights = weights_named(module, _WEIGHTS)
     if weights[2] is None or weights[3] is None:
         biases = [bias for bias in weights[2:] if bias is not None]
         if biases:  # torch's cells allow one to be removed.
             biases.insert(weights[3] is None, biases[0].new_zeros(biases[0].shape))
         weights[2:] = biases
-    return run_step(cell, input, weights, hx)
+    return weights

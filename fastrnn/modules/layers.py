@@ -47,7 +47,7 @@ class LSTM(DropInLayers, nn.LSTM, replaces=nn.LSTM):
         super().__init__(input_size, hidden_size, *options)
         check_flag("peepholes", peepholes)
         _set_options(self, reverse, recurrent_dropout, peepholes=peepholes)
-        for name in _peephole_names(self) if peepholes else ():
+        for name in peephole_names(self) if peepholes else ():
             zeros = torch.zeros(3, hidden_size, device=device, dtype=dtype)
             self.register_parameter(name, nn.Parameter(zeros))
 
@@ -167,7 +167,7 @@ def _forward(
     if module._fastrnn_has_options:
         reverse, recurrent_dropout = module.reverse, module.recurrent_dropout
         if cell.has_cell_state and module.peepholes:
-            peepholes = [getattr(module, name) for name in _peephole_names(module)]
+            peepholes = [getattr(module, name) for name in peephole_names(module)]
     return run_stack(
         cell, input, current_weights(module), hx, lengths, resets, module.batch_first,
         module.bidirectional, reverse, module.dropout, recurrent_dropout, module.training,
@@ -175,5 +175,5 @@ def _forward(
     )  # fmt: skip
 
 
-def _peephole_names(module: LSTM) -> list[str]:
+def peephole_names(module: LSTM) -> list[str]:
     return [names[0].replace("_ih_", "_peephole_") for names in module._all_weights]

@@ -1,6 +1,6 @@
 """One step of the attentional decoder in a beam search, with the logits that follow it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -10,33 +10,42 @@ from fastrnn._storage import check_storage
 from fastrnn._validation import check_tensor
 from fastrnn.ops.masked_attention import masked_attention
 from fastrnn.ragged import Ragged
-from fastrnn.reference.decoder_step import Weights, decode_rows, slots_and_offsets
+from fastrnn.reference.decoder_step import FrozenWeights, Weights, decode_rows, slots_and_offsets
 
-# It writes the logits into the first rows of its last argument, and returns the next `Hypotheses`.
+# It writes the first rows of `logits`, and returns the next `Hypotheses`.
 _native = NativeOp(
     "decoder_step(Tensor state, Tensor offsets, Tensor parents, Tensor tokens, Tensor keys, "
-    f"Tensor values, Tensor source_offsets, {', '.join(f'Tensor {w}' for w in Weights._fields)}, "
-    "Tensor logits) -> (Tensor, Tensor)"
+    "Tensor values, Tensor source_offsets, Tensor embedding, Tensor? weight_ih, Tensor? weight_hh, "
+    "Tensor bias_ih, Tensor bias_hh, Tensor weight_combine, Tensor? weight_vocab, Tensor logits, "
+    "Tensor[] packed) -> (Tensor, Tensor)"
 ).call_eagerly
 
 
 class Decoder(NamedTuple):
     """What stays the same through a search of B sentences."""
 
-    weights: Weights
+    weights: Weights | FrozenWeights
     keys: Ragged  # B rows over [source tokens, H].
     values: Ragged
 
     def check(self) -> None:
         (words, embed), (tokens, hidden) = self.weights.embedding.shape, self.keys.values.shape
         gates = 4 * hidden
-        shapes = (
-            *((words, embed), (gates, embed + hidden), (gates, hidden), (gates,), (gates,)),
-            *((hidden, hidden), (words, hidden), (tokens, hidden), (tokens, hidden)),
-        )
+        shapes = {
+            "embedding": (words, embed),
+            "weight_ih": (gates, embed + hidden),
+            "weight_hh": (gates, hidden),
+            "bias_ih": (gates,),
+            "bias_hh": (gates,),
+            "weight_combine": (hidden, hidden),
+            "weight_vocab": (words, hidden),
+            "keys": (tokens, hidden),
+            "values": (tokens, hidden),
+        }
         tensors = self.weights._asdict() | {"keys": self.keys.values, "values": self.values.values}
-        for (name, tensor), shape in zip(tensors.items(), shapes, strict=True):
-            check_tensor(name, tensor, shape, tensor.dtype, self.keys.device)
+        tensors.pop("packed", None)
+        for name, tensor in tensors.items():
+            check_tensor(name, tensor, shapes[name], tensor.dtype, self.keys.device)
             check_storage(name, tensor)
 
 
@@ -56,7 +65,10 @@ def decoder_step(
     weights, keys, values = decoder
     if not is_dynamo_compiling():
         sources = keys.values, values.values, keys.offsets
-        found = _native(*earlier, parents, tokens, *sources, *weights, room)
+        rest: tuple[Any, ...] = (*weights, room, ())
+        if isinstance(weights, FrozenWeights):
+            rest = (weights.embedding, None, None, *weights[1:4], None, room, weights.packed)
+        found = _native(*earlier, parents, tokens, *sources, *rest)
         if type(found) is tuple:
             return room[: found[0].shape[0]], Hypotheses(*found)
     return decode_slots(decoder, earlier, parents, tokens, *slots_and_offsets(tokens >= 0))

@@ -1,6 +1,6 @@
 """One recurrent layer of any cell."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,9 @@ from torch.nn.functional import linear, pad
 
 from fastrnn.reference._precision import widened, without_autocast
 from fastrnn.reference.cells import Cell
+
+# The rows as they enter a direction's matmul by w_ih (0), w_hh (1) or w_hr (2).
+Rounding = Callable[[int, int, Tensor], Tensor]
 
 
 class Layer(NamedTuple):
@@ -120,7 +123,11 @@ def _addressing(layer: Layer, reversed: bool) -> tuple[Tensor, Tensor]:
     return row.where(real, layer.x.shape[:-1].numel()), real
 
 
-def _direction(cell: Cell, layer: Layer, direction: int) -> tuple[Tensor, ...]:
+def _exact(direction: int, matrix: int, rows: Tensor) -> Tensor:
+    return rows
+
+
+def _direction(cell: Cell, layer: Layer, direction: int, rounded: Rounding) -> tuple[Tensor, ...]:
     """(every h, every c or an empty tensor, the last states)."""
 
     def own(tensor: Tensor | None) -> Tensor | None:
@@ -141,7 +148,7 @@ def _direction(cell: Cell, layer: Layer, direction: int) -> tuple[Tensor, ...]:
     if layer.preprojected:
         inputs = x.chunk(layer.directions, 1)[direction][row]
     else:
-        inputs = linear(x[row], w_ih, b_ih)
+        inputs = linear(rounded(direction, 0, x[row]), w_ih, b_ih)
     resets = None
     if layer.resets is not None:
         resets = pad(layer.resets.flatten(), (0, 1))[row]
@@ -152,10 +159,11 @@ def _direction(cell: Cell, layer: Layer, direction: int) -> tuple[Tensor, ...]:
         old = states
         if resets is not None:
             states = tuple(state.masked_fill(resets[step, :, None], 0) for state in states)
-        recurrent = linear(states[0] if mask is None else states[0] * mask, w_hh, b_hh)
+        h = states[0] if mask is None else states[0] * mask
+        recurrent = linear(rounded(direction, 1, h), w_hh, b_hh)
         states = cell.update(input_terms, recurrent, states, peepholes)
         if layer.projected:
-            states = linear(states[0], others[-1]), *states[1:]
+            states = linear(rounded(direction, 2, states[0]), others[-1]), *states[1:]
         states = tuple(a.where(real[step, :, None], b) for a, b in zip(states, old, strict=True))
         history.append(states)
 
@@ -167,12 +175,12 @@ def _direction(cell: Cell, layer: Layer, direction: int) -> tuple[Tensor, ...]:
     return as_rows(0), as_rows(1) if layer.return_cells else x.new_zeros(0), *states
 
 
-def run_layer(cell: Cell, layer: Layer) -> tuple[Tensor, ...]:
+def run_layer(cell: Cell, layer: Layer, rounded: Rounding = _exact) -> tuple[Tensor, ...]:
     """(every h, every c, h_n, c_n), each absent one an empty tensor. Padding gives zeros."""
     if layer.is_step:
-        return as_step_results(run_layer(cell, step_as_padded(layer)))
+        return as_step_results(run_layer(cell, step_as_padded(layer), rounded))
     with without_autocast(layer.x):
-        results = [_direction(cell, layer, direction) for direction in range(layer.directions)]
+        results = [_direction(cell, layer, i, rounded) for i in range(layer.directions)]
         out, cells, h, *c = zip(*results, strict=True)
         c_n = torch.stack(c[0]) if c else layer.x.new_zeros(0)
         joined = torch.cat(out, -1), torch.cat(cells, -1), torch.stack(h), c_n

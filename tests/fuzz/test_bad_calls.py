@@ -20,7 +20,8 @@ from torch.utils import _pytree as pytree
 from fastrnn._backend import KERNEL_DTYPES
 from fastrnn._comparison import tensors_in
 from fastrnn._op import Op
-from tests.support.calls import CORE, assert_agree, recorded_calls
+from tests.support.backends import HOST_KERNELS
+from tests.support.calls import CORE, FROZEN, assert_agree, recorded_calls
 from tests.support.fuzzing import (
     error_of,
     other_dtypes,
@@ -29,6 +30,13 @@ from tests.support.fuzzing import (
     other_shapes,
     resized,
     trials,
+)
+
+CASES = CORE | FROZEN
+each_case = pytest.mark.parametrize(
+    ("host_kernels", "name"),
+    [(k, name) for k in HOST_KERNELS for name in (CORE if k == "emulated" else CASES)],
+    indirect=["host_kernels"],
 )
 
 
@@ -152,10 +160,10 @@ def check_invalid_call(op, args, error):
     assert error_of(op.overload, *args)[0] == error
 
 
-@pytest.mark.parametrize("name", CORE)
+@each_case
 def test_changed_arguments(host_kernels, name):
     draw, wrong = random.Random(name), []
-    for op, given in calls_of(CORE[name]):
+    for op, given in calls_of(CASES[name]):
         check_valid_call(op, given)
         calls = [
             (what, args, error_of(op.check_shapes, *args)[0])
@@ -186,10 +194,10 @@ def test_a_search_of_no_steps_has_no_device_and_is_refused(host_kernels):
         torch.ops.fastrnn.cross_entropy_over_beam([], [], [], [], [], "sum")
 
 
-@pytest.mark.parametrize("name", CORE)
+@each_case
 def test_layouts_change_nothing(host_kernels, name):
     draw = random.Random(name)
-    for op, given in calls_of(CORE[name]):
+    for op, given in calls_of(CASES[name]):
         expected = op(*given)[: op.gradient and op.gradient.outputs]
         for _ in range(trials(host_kernels.name) // 10):
             args = pytree.tree_map_only(

@@ -11,6 +11,7 @@ from tests.support import THOROUGH
 from tests.support.backends import DEVICE
 from tests.support.calls import (
     CORE,
+    FROZEN,
     Recorder,
     as_function_of_leaves,
     assert_agree,
@@ -27,13 +28,14 @@ def case(request):
 
 
 def test_core_cases_reach_every_op():
-    reached = {op.name() for case in CORE.values() for op, _ in recorded_calls(case)}
+    reached = {op.name() for case in (CORE | FROZEN).values() for op, _ in recorded_calls(case)}
     assert reached == defined_ops()
 
 
-def test_opcheck(case):
-    for op, args in recorded_calls(case):
-        forward = "backward" not in op.name()
+@pytest.mark.parametrize("name", CORE | FROZEN)
+def test_opcheck(name):
+    for op, args in recorded_calls((CORE | FROZEN)[name]):
+        forward = "backward" not in op.name() and name in CORE
         args = pytree.tree_map_only(
             torch.Tensor,
             lambda t, forward=forward: t.detach().requires_grad_(forward and t.requires_grad),

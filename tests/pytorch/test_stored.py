@@ -8,6 +8,7 @@ from tests.support import ROOT
 from tests.support.backends import DEVICE
 from tests.support.calls import assert_agree
 from tests.support.stored import data_outcome, outcome
+from tests.support.stored.make import family
 
 STORED = ROOT / "tests/support/stored"
 CONTAINERS = [fastrnn.Ragged, fastrnn.Beam, fastrnn.Beams, fastrnn.Hypothesis]
@@ -68,9 +69,15 @@ def test_pickled_containers(path):
 def test_exported_programs(path):
     program = load_program(path)
     module, args = program.module(), program.example_inputs[0]
-    assert_agree(
-        module(*args) if "backward" in path.stem else outcome(module, args), values_of(path)
-    )
+    has_gradients = "backward" not in path.stem and path.stem != "frozen"
+    assert_agree(outcome(module, args) if has_gradients else module(*args), values_of(path))
+
+
+@pytest.mark.compile
+@each("frozen.pt")
+def test_pickles_of_frozen_modules(path):
+    args = load_program(path.with_suffix(".pt2")).example_inputs[0]
+    assert_agree(family(*args, **torch.load(path, weights_only=False)), values_of(path))
 
 
 @pytest.mark.compile

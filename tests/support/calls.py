@@ -1,13 +1,15 @@
 """Helpers that call a case, record the ops that it reaches, and compare results."""
 
 import pkgutil
+from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastrnn import ops
+from fastrnn import freeze, ops
 from fastrnn._comparison import (
     TOLERANCE,
     placed,
@@ -19,6 +21,26 @@ from tests.support.backends import DEVICE
 from tests.support.cases import all_cases
 
 CORE = {name: case for name, case in all_cases().items() if case.core}
+
+
+def _frozen_case(kind, format, *shape, **options):
+    def args():
+        return torch.randn(*shape, 5), options
+
+    def function(x, options):
+        return freeze(kind(5, 7), format)(x, **options)
+
+    return SimpleNamespace(args=args, function=function)
+
+
+# These have no gradients, and run on CPU.
+FROZEN = {
+    "frozen-lstm": _frozen_case(
+        partial(torch.nn.LSTM, proj_size=6, bidirectional=True), torch.int8, 4, 3, lengths=[4, 0, 2]
+    ),
+    "frozen-gru": _frozen_case(partial(torch.nn.GRU, num_layers=2), torch.bfloat16, 4, 3),
+    "frozen-cell": _frozen_case(torch.nn.LSTMCell, torch.float32, 3),
+}
 
 
 def defined_ops():
@@ -61,7 +83,8 @@ class Recorder(TorchDispatchMode):
 
 
 def recorded_calls(case, device=DEVICE):
-    with Recorder() as recorder:
-        args = placed(case.args(), torch.float32, device)
+    frozen = any(case is other for other in FROZEN.values())
+    with Recorder() as recorder, torch.set_grad_enabled(not frozen):
+        args = placed(case.args(), torch.float32, "cpu" if frozen else device)
         results_and_gradients(case.function, args, torch.float32)
     return recorder.calls

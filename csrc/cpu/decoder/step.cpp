@@ -9,6 +9,8 @@
 // sentences in the attention.
 #include "cpu/attention/matmuls.h"
 #include "cpu/attention/softmax.h"
+#include "cpu/gemm/frozen_matmul.h"
+#include "cpu/rnn/gate_terms.h"
 #include "cpu/rnn/team.h"
 #include "cpu/runtime/partition.h"
 
@@ -33,10 +35,16 @@ struct StepParams {
   const float* earlier = args["earlier"];  // [earlier_rows, 3H]: o, h and c.
   float* state = args["state"];
   float* logits = args["logits"];  // [rows, words]
+  // A frozen model has W_x, W_o, W_hh and W_v here, and not above.
+  const Value &packed = args["packed"], &formats = args["formats"];
+
+  bool frozen = !packed.items.empty();
+  int unit_group = frozen ? kStrip : kLanes;  // Threads own multiples of this many columns.
 
   Elements floats(std::string_view name) const { return {args[name], DType::kFloat32}; }
 };
 
+enum Weight { kEmbedded, kFed, kRecurrent, kVocabulary };
 enum Part { kOutput, kHidden, kCell, kParts };
 
 // The rows' indices, each value once: that of row r is values[places[r]].
@@ -52,28 +60,27 @@ struct Distinct {
 
 class Step {
  public:
-  Step(const StepParams& p, std::vector<int64_t> parents, std::vector<int64_t> tokens)
+  Step(const StepParams& p, std::vector<int64_t> parents, std::vector<int64_t> tokens, int threads)
       : p_(p),
         rows_(tokens.size()),
         parents_(std::move(parents)),
         tokens_(std::move(tokens)),
         arena_([&](Arena& arena) {
           // Each range of units has room to be read in whole vectors, for each gate.
-          const int64_t width = LstmCell::kGates * round_up(p.hidden, kLanes);
+          const int64_t width = LstmCell::kGates * round_up(p.hidden, kStrip);
           from_parents_ = take_rows(arena, parents_.values.size(), width);
           from_tokens_ = take_rows(arena, tokens_.values.size(), width);
           bias_ = arena.take<float>(width);
           one_row_ = take_rows(arena, 2, p.hidden);
+          frozen_.clear();
+          for (int rank = 0; p.frozen && rank < threads; ++rank) {
+            frozen_.emplace_back(arena, rows_, std::max(p.embed, p.hidden));
+          }
         }) {}
 
-  void advance_cells(Range units) const {
-    constexpr int kGates = LstmCell::kGates;
-    const int64_t hidden = p_.hidden, fed = p_.embed + hidden, first = kGates * units.begin;
-    const auto add_term = [&](Elements weight, int64_t stride, int64_t k_size, int64_t rows,
-                              Matrix<const float> a, Matrix<float> out, AddendRows addend) {
-      multiply_by(WeightSlice::rows(weight, stride, k_size, kGates, hidden, units), false, rows, a,
-                  out, addend);
-    };
+  void advance_cells(Range units, int rank) const {
+    const GateTerms terms{LstmCell::kGates, units, p_.frozen};
+    const int64_t hidden = p_.hidden, first = LstmCell::kGates * units.begin;
     const auto earlier = [&](Part part) {
       return Matrix<const float>{p_.earlier + part * hidden, kParts * hidden,
                                  parents_.values.data()};
@@ -82,10 +89,10 @@ class Step {
                         by_token = from_tokens_.from(0, first);
     const int64_t parents = parents_.values.size(), tokens = tokens_.values.size();
     const Matrix<const float> embedded{p_.embedding, p_.embed, tokens_.values.data()};
-    add_biases(p_.bias_ih, p_.bias_hh, kGates, hidden, units, bias_ + first);
-    add_term(p_.weight_ih, fed, p_.embed, tokens, embedded, by_token, {bias_ + first});
-    add_term(p_.weight_ih + p_.embed, fed, hidden, parents, earlier(kOutput), by_parent, {});
-    add_term(p_.weight_hh, hidden, hidden, parents, earlier(kHidden), by_parent, by_parent);
+    terms.add_biases(p_.bias_ih, p_.bias_hh, hidden, bias_ + first);
+    multiply(kEmbedded, terms, rank, tokens, embedded, by_token, {bias_ + first});
+    multiply(kFed, terms, rank, parents, earlier(kOutput), by_parent, {});
+    multiply(kRecurrent, terms, rank, parents, earlier(kHidden), by_parent, by_parent);
 
     const Cells<LstmCell> cells{units.size(), hidden};
     float *c = one_row_(0) + units.begin, *last = one_row_(1) + units.begin;
@@ -93,7 +100,7 @@ class Step {
       const float *a = by_parent(parents_.places[row]), *b = by_token(tokens_.places[row]);
       const auto slots = [&](int64_t own) {
         return cells.slots_of([&](int gate) {
-          return load(a + gate * cells.size + own) + load(b + gate * cells.size + own);
+          return load(a + terms.column(gate, own)) + load(b + terms.column(gate, own));
         });
       };
       fill_vectors(c, earlier(kCell)(parents_.places[row]) + units.begin, cells.size);
@@ -106,10 +113,15 @@ class Step {
     }
   }
 
-  // out = the rows' `part` times these rows of `weight`.
-  void project(Part part, Elements weight, Range columns, Matrix<float> out) const {
-    multiply_by(WeightSlice::rows(weight, p_.hidden, p_.hidden, 1, 0, columns), false, rows_,
-                state(part), out.from(0, columns.begin));
+  // These columns of o = h W_c^T.
+  void combine(Range columns) const {
+    multiply_by(WeightSlice::rows(p_.weight_combine, p_.hidden, p_.hidden, 1, 0, columns), false,
+                rows_, state(kHidden), state(kOutput).from(0, columns.begin));
+  }
+
+  void write_logits(Range words, int rank) const {
+    multiply(kVocabulary, {1, words, p_.frozen}, rank, rows_, state(kOutput),
+             {p_.logits + words.begin, p_.words}, {});
   }
 
   // Adds the context to the outputs of these sentences, and squashes them.
@@ -144,12 +156,28 @@ class Step {
   }
 
  private:
+  // out = a W^T + addend, for the rows of W that give these terms.
+  void multiply(Weight weight, const GateTerms& terms, int rank, int64_t rows,
+                Matrix<const float> a, Matrix<float> out, AddendRows addend) const {
+    const int64_t hidden = p_.hidden, depth = weight == kEmbedded ? p_.embed : hidden;
+    if (p_.frozen) {
+      const FrozenMatrix matrix{p_.packed.items[weight], p_.formats.items[weight], depth,
+                                weight == kEmbedded};
+      return frozen_[rank](matrix, terms.packed_columns(), rows, a, out, addend);
+    }
+    const Elements data[] = {p_.weight_ih, p_.weight_ih + p_.embed, p_.weight_hh, p_.weight_vocab};
+    const int64_t stride = weight < kRecurrent ? p_.embed + hidden : hidden;
+    multiply_by(WeightSlice::rows(data[weight], stride, depth, terms.gates, hidden, terms.units),
+                false, rows, a, out, addend);
+  }
+
   const StepParams& p_;
   const int64_t rows_;
   const Distinct parents_, tokens_;
   Matrix<float> from_parents_, from_tokens_;
   Matrix<float> one_row_;  // Its c and its output gate.
   float* bias_;
+  mutable std::vector<FrozenMatmul> frozen_;  // One for each thread.
   Arena arena_;
 };
 
@@ -171,8 +199,8 @@ FASTRNN_KERNEL(decoder_step_forward) {
   const int64_t rows = tokens.size();
   if (rows == 0) return 0;
 
-  const Step step(p, std::move(parents), std::move(tokens));
   const int threads = (rows + 4) * p.hidden * (p.words + 9 * p.hidden) < 1 << 19 ? 1 : p.threads;
+  const Step step(p, std::move(parents), std::move(tokens), threads);
   const auto in_parallel = [&](auto body) {
     parallel(threads, [&](int rank, int ranks) {
       const FlushDenormals flushing;
@@ -180,21 +208,17 @@ FASTRNN_KERNEL(decoder_step_forward) {
     });
   };
   in_parallel([&](int rank, int ranks) {
-    const Range units = partition_vectors(p.hidden, rank, ranks);
-    if (units.size() > 0) step.advance_cells(units);
+    const Range units = partition_vectors(p.hidden, rank, ranks, p.unit_group);
+    if (units.size() > 0) step.advance_cells(units, rank);
   });
-  in_parallel([&](int rank, int ranks) {
-    step.project(kHidden, p.weight_combine, partition_vectors(p.hidden, rank, ranks),
-                 step.state(kOutput));
-  });
+  in_parallel([&](int rank, int ranks) { step.combine(partition_vectors(p.hidden, rank, ranks)); });
   in_parallel([&](int rank, int ranks) {
     step.attend(
         partition_by_work(p.batch, [&](int64_t i) { return 8 * p.offsets[i] + i; }, rank, ranks));
   });
   prefer_huge_pages(p.logits, rows * p.words * sizeof(float));
   in_parallel([&](int rank, int ranks) {
-    step.project(kOutput, p.weight_vocab, partition_vectors(p.words, rank, ranks),
-                 {p.logits, p.words});
+    step.write_logits(partition_vectors(p.words, rank, ranks, p.unit_group), rank);
   });
   return rows;
 }

@@ -18,6 +18,7 @@ struct ForwardParams : RnnInputs {
 struct WeightRequest {
   Range units, outputs;  // Its part of the cells, and of h.
   bool reused;           // Whether enough rows meet the recurrent weights to pay for packing them.
+  int64_t most_rows;     // In one matmul.
 };
 
 // `LayerWeights` is a thread's access to the weights, in whatever format they are kept:
@@ -42,7 +43,7 @@ class alignas(64) Forward : TeamMember {
   Forward(const TeamMember& place, const Params& p, const Forward* workers, Arena& arena)
       : TeamMember(place),
         p_(p),
-        weights_(p, WeightRequest{units_, outputs_, worth_packing()}, arena),
+        weights_(p, WeightRequest{units_, outputs_, worth_packing(), capacity_}, arena),
         z_(take_rows(arena, capacity_, weights_.columns())),
         recurrent_(take_rows(arena, p.shape.keeps_terms_apart * wave_size_, weights_.columns())),
         state_(take_vectors(arena, wave_size_, units_.size())),

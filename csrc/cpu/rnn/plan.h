@@ -17,6 +17,7 @@ struct RnnWork {
   int64_t step_weights = gates * hidden_size;  // That a step multiplies by, for each unit.
   int barriers = 1;                            // Of a team, in a step.
   bool sums_by_group = true;  // Whether each group has its own gradients of the weights.
+  int frozen_entries = 0;     // For weights that are already packed: how many fill 32 bits.
 };
 
 struct RnnPlan {
@@ -38,8 +39,9 @@ inline double estimate_cycles(const RnnWork& work, const RnnPlan& plan) {
       std::max<double>(work.longest, fair + (plan.groups > 1) * (work.longest - mean) / 2);
   const double steps = work.longest;
   // A member's weights, in vectors. A core does two FMAs a cycle.
-  const double input_weights = work.gates * vectors * work.input_size;
-  const double state_weights = vectors * work.step_weights;
+  const double entries = std::max(work.frozen_entries, 1);
+  const double input_weights = work.gates * vectors * work.input_size / entries;
+  const double state_weights = vectors * work.step_weights / entries;
   const double weights = input_weights + state_weights;
   const double load_cycles =
       sizeof(Vec) / (state_weights * sizeof(Vec) < kCoreCacheBytes ? 64. : 24.);
@@ -47,7 +49,7 @@ inline double estimate_cycles(const RnnWork& work, const RnnPlan& plan) {
   const double matmul = tokens * state_weights / 2, stream = steps * state_weights * load_cycles;
   double cycles = std::max(matmul, stream) + 0.25 * std::min(matmul, stream);
   cycles += tokens * (input_weights / 2 + vectors * work.gates * kGateCycles);
-  cycles += (steps > 1 ? 5 : 2) * weights;  // To pack them, or for one step to read them.
+  cycles += (steps > 1 && !work.frozen_entries ? 5 : 2) * weights;  // To pack them, or only read.
   if (work.backward) cycles += tokens * weights / 2;
   if (work.backward && work.sums_by_group) cycles += (plan.groups > 1 ? 10 : 4) * weights;
   if (plan.members > 1) {

@@ -1,5 +1,5 @@
 // fastrnn/ops/decoder_step.py has the signature. The kernel is for the CPU, in float32.
-#include "torch/call.h"
+#include "torch/ops/packed.h"
 
 namespace fastrnn::boundary {
 namespace {
@@ -20,6 +20,7 @@ enum Slot {
   kWeightCombine,
   kWeightVocab,
   kLogits,
+  kPacked,
 };
 
 FASTRNN_OP(decoder_step) {
@@ -41,6 +42,14 @@ FASTRNN_OP(decoder_step) {
   call.expect(call[kWeightCombine], {hidden, hidden});
   call.expect(call[kWeightVocab], {words, hidden});
   call.expect(logits, {kAny, words});
+  const Arguments packed = call[kPacked].items;
+  for (const Slot slot : {kWeightIh, kWeightHh, kWeightVocab}) {
+    require(packed.size() == (call[slot].none ? 4 : 0));
+  }
+  const Param formats = Param::list(packed.size(), [&](size_t i) {
+    return i == 3 ? expect_packed(call, packed[i], 1, words, hidden)
+                  : expect_packed(call, packed[i], 4, hidden, i == 0 ? embed : hidden);
+  });
 
   const int64_t width = tokens.size(1);
   int64_t rows = 0;
@@ -73,6 +82,8 @@ FASTRNN_OP(decoder_step) {
                                        {"bias_hh", dense(kBiasHh)},
                                        {"weight_combine", dense(kWeightCombine)},
                                        {"weight_vocab", dense(kWeightVocab)},
+                                       {"packed", call.dense_list(packed)},
+                                       {"formats", formats},
                                        {"earlier", dense(kState)},
                                        {"state", next},
                                        {"logits", logits}});

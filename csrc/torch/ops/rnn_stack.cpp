@@ -89,10 +89,11 @@ FASTRNN_OP(rnn_stack) {
   if (!first.has_kernel(call) || first.inputs == 0) return;
   Stack stack(call, first);
   for (int64_t layer = 1; layer < layers; ++layer) require(sizes(layer) == stack.upper());
-  stack.run([&](int64_t layer, Params& params) {
+  const auto [out, hn, cn] = stack.run([&](int64_t layer, Params& params) {
     params.add({{"weights", call.dense_list(weights(layer))}});
     run_pass(call, "rnn_forward", params, false, false);
   });
+  call.give({out, hn, cn});
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 // Inference through all the layers of a recurrent module, in one call.
 #pragma once
 
+#include <array>
+
 #include "torch/ops/rnn.h"
 
 namespace fastrnn::boundary {
@@ -29,16 +31,16 @@ struct Stack {
   Stack(Call& call, const LayerSizes& first);
 
   // Calls body(layer, params) for each layer, with all that a forward pass takes but its weights.
-  // Then gives out, h_n and c_n, which is None for a cell without one.
+  // Returns out, h_n and c_n, which is None for a cell without one.
   template <class Body>
-  void run(Body body) {
+  std::array<Tensor, 3> run(Body body) {
     for (int64_t layer = 0; layer < layers_; ++layer) {
       const Tensor input = tensors_.out;
       Params params = prepare(layer);
       body(layer, params);
       if (layer > 0 && !one_step_) call_.discard(input);
     }
-    call_.give({one_step_ ? nullptr : tensors_.out, hn_, cn_});
+    return {one_step_ ? nullptr : tensors_.out, hn_, cn_};
   }
 
   // What the layers after the first must have.

@@ -20,6 +20,7 @@ from fastrnn._validation import (
 )
 from fastrnn.beams import Hypothesis, check_search
 from fastrnn.models.checkpoint import Saveable
+from fastrnn.models.nmt.frozen import freeze_decoder, frozen_weights
 from fastrnn.models.nmt.search import batches, never_blank, search
 from fastrnn.models.nmt.stepping import Stepper
 from fastrnn.models.vocab import PAD, START, Vocab, VocabEntry
@@ -231,6 +232,9 @@ class NMT(Saveable):
         positions = torch.arange(enc_hiddens.shape[1], device=enc_hiddens.device)
         return (positions >= lengths[:, None]).float()
 
+    def _fastrnn_freeze(self, format: torch.dtype) -> None:
+        freeze_decoder(self.decoder, self.target_vocab_projection, format)
+
     def _check_settings(self) -> None:
         for name in ("embed_size", "hidden_size"):
             if getattr(self, name) < 1:
@@ -297,11 +301,9 @@ class NMT(Saveable):
     def _stepper(self, sources: Sequence[Sequence[int]], width: int) -> Stepper:
         encoded, state = self._encode(self._as_ragged(sources), training=False)
         keys, values, weight_combine = self._memory(encoded)
-        weights = Weights(
-            self.model_embeddings.target.weight,
-            *self._cell_weights(),
-            weight_combine,
-            self.target_vocab_projection.weight,
+        embedding, projection = self.model_embeddings.target.weight, self.target_vocab_projection
+        weights = frozen_weights(embedding, self.decoder, weight_combine, projection) or Weights(
+            embedding, *self._cell_weights(), weight_combine, projection.weight
         )
         return Stepper(weights, keys, values, state, width)
 

@@ -44,7 +44,7 @@ def search(
         n_best=n_best,
         device=device,
     )
-    words = torch.arange(len(decoder.weights.weight_vocab), device=device)
+    words = torch.arange(len(decoder.weights.embedding), device=device)
     banned = (words == PAD) | (words == START)
     at_first = banned.clone()
     for token in not_first:

@@ -1,5 +1,7 @@
 """The translator's decoder, one token at a time, for hypotheses that branch and end."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from fastrnn.models.vocab import START
 from fastrnn.ops.decoder_step import Decoder, Hypotheses, decode_slots, decoder_step
 from fastrnn.ops.rnn.forms import State
 from fastrnn.ragged import Ragged
-from fastrnn.reference.decoder_step import Weights, slots_and_offsets
+from fastrnn.reference.decoder_step import FrozenWeights, Weights, slots_and_offsets
 
 # A GPU learns which sentences are over only this often, since that synchronises.
 _STEPS_BETWEEN_READS = 8
@@ -18,7 +20,12 @@ class Stepper:
     """Decodes up to `width` hypotheses of each sentence, which share its keys and values."""
 
     def __init__(
-        self, weights: Weights, keys: Ragged, values: Ragged, first: State, width: int
+        self,
+        weights: Weights | FrozenWeights,
+        keys: Ragged,
+        values: Ragged,
+        first: State,
+        width: int,
     ) -> None:
         self.weights, self.keys, self.width = weights, keys, width
         self._decoder = Decoder(weights, keys, values)
@@ -26,7 +33,8 @@ class Stepper:
         state = torch.stack([torch.zeros_like(first[0]), *first], 1)
         self._on_gpu, self._steps = _backend.on_gpu(state), 0
         if not self._on_gpu and state.dtype in _backend.KERNEL_DTYPES:
-            wide = Weights(*(weight.float().contiguous() for weight in weights))
+            parts: list[Any] = [w if type(w) is list else w.float().contiguous() for w in weights]  # type: ignore[union-attr]
+            wide = type(weights)(*parts)
             self._decoder = Decoder(wide, keys.to(torch.float32), values.to(torch.float32))
             state = state.float()
         self.hypotheses = Hypotheses(state, torch.arange(len(keys) + 1, device=keys.device))

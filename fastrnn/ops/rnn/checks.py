@@ -33,7 +33,7 @@ def check_shapes(cell: Cell, layer: Layer) -> None:
     check_tensor("peepholes", layer.peepholes, (directions, 3, hidden), dtype, device)
     check_tensor("state_mask", layer.state_mask, (*sequences, units), dtype, device)
     gates, width = layer.weights[0].shape
-    _check_rows(layer, width or directions * gates)
+    check_rows(layer, width or directions * gates)
 
 
 def _check_weights(cell: Cell, layer: Layer) -> tuple[int, int]:
@@ -86,7 +86,7 @@ def _check_step(layer: Layer) -> None:
         )
 
 
-def _check_rows(layer: Layer, width: int) -> None:
+def check_rows(layer: Layer, width: int) -> None:
     x, batch = layer.x, layer.batch
     dtype, device = x.dtype, x.device
     rows: tuple[int | None, ...] = (None,)

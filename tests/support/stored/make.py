@@ -7,6 +7,7 @@ files to the folder.
 """
 
 import sys
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -194,6 +195,13 @@ def family_backward_program():
     return Program(make_fx(step, _error_on_data_dependent_ops=False)(*args).forward), args
 
 
+def frozen_model():
+    """Every format, since a matrix that meets so few inputs stays in bfloat16."""
+    modules = family_layers() | family_cells()
+    formats = cycle([torch.int8, torch.float32, torch.bfloat16])
+    return nn.ModuleDict({name: fastrnn.freeze(m, next(formats)) for name, m in modules.items()})
+
+
 def save_program(module, args, path, dynamic=False):
     shapes = pytree.tree_map(lambda t: [Dim.AUTO] * t.dim(), args) if dynamic else None
     if dynamic:  # The shapes of a Ragged are given as a list.
@@ -250,6 +258,11 @@ def main(folder, names):
         module, args = build()
         save_program(module, args, folder / f"{name}.pt2")
         values[name] = list(module(*args))
+    if not names or "frozen" in names:
+        frozen, args = frozen_model(), family_args()
+        torch.save(frozen, folder / "frozen.pt")
+        save_program(Program(family, **frozen), args, folder / "frozen.pt2")
+        values["frozen"] = pytree.tree_leaves(family(*args, **frozen))
     if not names or "data" in names:
         containers, logits = data(), torch.randn(2, 2, 5)
         torch.save(containers, folder / "data.pt")

@@ -1,0 +1,237 @@
+// Rounds rows to a format, and multiplies register tiles of them by panels of four strips.
+#include "cpu/gemm/frozen_matmul.h"
+
+#include <array>
+
+#include "common/args.h"
+#include "cpu/gemm/frozen_dots.h"
+
+namespace fastrnn {
+namespace {
+
+constexpr int kStripVectors = kStrip / kLanes, kPanelStrips = 4;
+constexpr int kSums = kRegisters * 3 / 4;  // The registers that hold a tile.
+constexpr int kMostRows = std::min(kSums / kStripVectors, kLanes == 4 ? 5 : 6);
+
+constexpr int most_strips(int rows) {
+  return std::clamp(kSums / (rows * kStripVectors), 1, kPanelStrips);
+}
+
+// a * b, rounded. The compiler would fuse it with a later addition in some places and not others.
+FASTRNN_INLINE Vec product(Vec a, float b) {
+  Vec v = a * b;
+#if defined(__x86_64__)
+  asm("" : "+v"(v));
+#elif defined(__aarch64__)
+  asm("" : "+w"(v));
+#else
+  asm("" : "+m"(v));
+#endif
+  return v;
+}
+
+struct Panel {
+  const float* data;
+  int64_t stride, lines;  // From strip to strip, and of weights in each.
+  int64_t column, width;  // Of its results. Only the last strip may be short.
+  const float* ahead;     // One line from here on is fetched for each that is multiplied,
+  int64_t ahead_step;     // unless this is zero.
+};
+
+template <class Dot, int Rows, int Strips>
+void multiply_tile(const Term* terms, const Panel& panel) {
+  using Sum = typename Dot::Sum;
+  constexpr int kVectors = Strips * kStripVectors;
+  const int64_t stride = panel.stride, ahead_step = panel.ahead_step;
+  const auto vector = [=](const float* line, int j) __attribute__((always_inline)) {
+    return load(line + j / kStripVectors * stride + j % kStripVectors * kLanes);
+  };
+  Sum sums[Rows][kVectors];
+  const float* rows[Rows];
+#pragma GCC unroll 16
+  for (int j = 0; j < kVectors; ++j) {
+    Sum first{};
+    if constexpr (Dot::kZeroPoint) first = Sum(BitsVec(vector(panel.data, j)) * -Dot::kZeroPoint);
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) sums[i][j] = first;
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) rows[i] = terms[i].words;
+
+  const float *line = panel.data + header_lines(Dot::kFormat) * kStrip, *ahead = panel.ahead;
+  for (int64_t k = 0, end = panel.lines * Dot::kParts; k != end; k += Dot::kParts, line += kStrip) {
+    if constexpr (Rows > 2) {
+      __builtin_prefetch(ahead, 0, 2);
+      ahead += ahead_step;
+    }
+#pragma GCC unroll 4
+    for (int p = 0; p < Dot::kParts; ++p) {
+      // The shorter side of the tile stays in registers while the longer one passes.
+      constexpr bool kTall = Rows >= kVectors;
+#pragma GCC unroll 16
+      for (int outer = 0; outer < (kTall ? Rows : kVectors); ++outer) {
+#pragma GCC unroll 8
+        for (int inner = 0; inner < (kTall ? kVectors : Rows); ++inner) {
+          const int i = kTall ? outer : inner, j = kTall ? inner : outer;
+          sums[i][j] = Dot::add(sums[i][j], splat(rows[i][k + p]), Dot::part(vector(line, j), p));
+        }
+      }
+      // Keeps the compiler from holding the words for the next part, which would spill sums.
+      if constexpr (Dot::kParts > 1 && Rows > 2) asm("" : "+r"(line));
+    }
+  }
+
+  // In order, since a second term adds to the result of the first.
+  const int64_t column = panel.column, width = panel.width;
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) {
+    const Term term = terms[i];
+#pragma GCC unroll 16
+    for (int j = 0; j < kVectors; ++j) {
+      const int64_t at = column + j * kLanes;
+      const int64_t count = j < kVectors - kStripVectors ? kLanes : width - j * kLanes;
+      if (kStripVectors > 1 && count <= 0) break;
+      const Vec addend = term.addend ? load(term.addend + at, count) : Vec{};
+      Vec result = __builtin_convertvector(sums[i][j], Vec);
+      if constexpr (Dot::kFormat == WeightFormat::kInt8) {
+        result = product(result * vector(panel.data + kStrip, j), term.scale);
+      }
+      store(term.out + at, result + addend, count);
+    }
+  }
+}
+
+// The room for one term: an odd number of cache lines, so that rows do not share cache sets.
+template <class Dot>
+int64_t row_words(int64_t depth) {
+  return (ceil_div(weight_lines(Dot::kFormat, depth) * Dot::kParts, kStrip) | 1) * kStrip;
+}
+
+// Completes terms[0], whose words go to `words`, and returns the number of terms.
+template <class Dot>
+int round_row(const FrozenMatrix& matrix, Elements row, float* words, Term* terms) {
+  const int64_t depth = matrix.depth;
+  if constexpr (Dot::kFormat != WeightFormat::kInt8) {
+    if (Dot::kFormat == WeightFormat::kFloat32 && row.bytes(1) == sizeof(float)) {
+      terms->words = row.as<float>();
+    } else {
+      for (int64_t k = 0; k < depth; k += kLanes) Dot::put(words, k, load(row + k, depth - k));
+    }
+    return 1;
+  } else {
+    constexpr float kTiny = 0x1p-100f, kRounder = 0x1.8p23f, kWidestRange = 12, kFiner = 254;
+    const auto magnitude = [](Vec v) { return IntVec(v) & 0x7fffffff; };
+    // As integers, NaN is the largest of all. It then reaches every result through the scale.
+    const auto larger = [](Vec a, Vec b) { return IntVec(a) > IntVec(b) ? a : b; };
+    Vec peaks = splat(kTiny);
+    for (int64_t k = 0; k < depth; k += kLanes) {
+      peaks = larger(peaks, Vec(magnitude(load(row + k, depth - k))));
+    }
+    const float peak = reduce(peaks, larger), inverse = 127 / peak;
+    terms[0].scale = peak / 127;
+    Vec total{};
+    for (int64_t k = 0; k < depth; k += kLanes) {
+      const Vec whole = product(load(row + k, depth - k), inverse) + kRounder - kRounder;
+      Dot::put(words, k, whole);
+      total += Vec(magnitude(whole));
+    }
+    if (!(peak > (matrix.raw ? kTiny : 1))) return 1;
+    if (sum(total) * kWidestRange >= 127 * depth) return 1;
+    words += row_words<Dot>(depth);
+    terms[1] = {words, terms[0].scale / kFiner, terms[0].out, terms[0].out};
+    for (int64_t k = 0; k < depth; k += kLanes) {
+      const Vec steps = product(load(row + k, depth - k), inverse);
+      const Vec lost = steps - (steps + kRounder - kRounder);
+      Dot::put(words, k, product(lost, kFiner) + kRounder - kRounder);
+    }
+    return 2;
+  }
+}
+
+// What a matmul needs of a dot.
+struct Routines {
+  int (*round_row)(const FrozenMatrix&, Elements, float*, Term*);
+  int64_t (*row_words)(int64_t);
+  std::array<void (*)(const Term*, const Panel&), kMostRows * kPanelStrips> tiles;
+};
+
+template <class Dot>
+constexpr Routines kRoutines = []<int... I>(std::integer_sequence<int, I...>) {
+  constexpr int n = kPanelStrips;
+  return Routines{round_row<Dot>,
+                  row_words<Dot>,
+                  {multiply_tile<Dot, I / n + 1, std::min(I % n + 1, most_strips(I / n + 1))>...}};
+}(std::make_integer_sequence<int, kMostRows * kPanelStrips>{});
+
+using Choice = std::array<const Routines*, 3>;  // By format.
+
+template <class Native, class Widened>
+const Routines* choose(bool native) {
+  if constexpr (std::is_base_of_v<Widened, Native>) {
+    return &kRoutines<Widened>;
+  } else {
+    return native && Native::available() ? &kRoutines<Native> : &kRoutines<Widened>;
+  }
+}
+
+Choice choose_all(bool native) {
+  return {&kRoutines<Float32Dot>, choose<NativeBFloat16Dot, WidenedBFloat16Dot>(native),
+          choose<NativeInt8Dot, WidenedInt8Dot>(native)};
+}
+
+Choice& chosen() {
+  static Choice choice = choose_all(true);
+  return choice;
+}
+
+// For tests: with `native` false, this build runs as on a processor without dot instructions.
+// Returns a bit for each format that now uses one.
+FASTRNN_KERNEL(choose_frozen_dots) {
+  const Choice now = chosen() = choose_all(args["native"]), widened = choose_all(false);
+  return (now[1] != widened[1]) << 1 | (now[2] != widened[2]) << 2;
+}
+
+}  // namespace
+
+void FrozenMatmul::add_row(const FrozenMatrix& matrix, Elements row, float* out,
+                           const float* addend) {
+  const Routines& routines = *chosen()[int(matrix.format)];
+  terms_[count_] = {words_ + used_, 1, out, addend};
+  const int terms = routines.round_row(matrix, row, words_ + used_, terms_ + count_);
+  count_ += terms;
+  used_ += terms * routines.row_words(matrix.depth);
+}
+
+void FrozenMatmul::multiply(const FrozenMatrix& matrix, Range columns, bool descending) const {
+  const Routines& routines = *chosen()[int(matrix.format)];
+  const int64_t stride = strip_lines(matrix.format, matrix.depth) * kStrip;
+  const int64_t strips = ceil_div(columns.size(), kStrip), panels = ceil_div(strips, kPanelStrips);
+  const int64_t lines = weight_lines(matrix.format, matrix.depth);
+  const float* data = matrix.data + columns.begin / kStrip * stride;
+  // Tiles differ in height by one at most.
+  const int tiles = ceil_div(count_, kMostRows), low = count_ / std::max(tiles, 1);
+  for (int64_t p = 0; p < panels; ++p) {
+    const int64_t first = (descending ? panels - 1 - p : p) * kPanelStrips;
+    const int64_t end = std::min(first + kPanelStrips, strips);
+    const int64_t next = first + (descending ? -kPanelStrips : kPanelStrips);
+    for (int tile = 0, row = 0; tile < tiles; ++tile) {
+      const int rows = low + (tile < count_ - low * tiles), most = most_strips(rows);
+      // The first few tiles each fetch a strip of the next panel, which may be in main memory.
+      bool fetches = tiles > 1 && tile < kPanelStrips && next >= 0 && next + tile < strips;
+      for (int64_t strip = first; strip < end; strip += most, fetches = false) {
+        const Panel panel{data + strip * stride,
+                          stride,
+                          lines,
+                          strip * kStrip,
+                          columns.size() - strip * kStrip,
+                          data + (fetches ? next + tile : strip) * stride,
+                          fetches ? kStrip : 0};
+        const int count = std::min<int64_t>(most, end - strip);
+        routines.tiles[(rows - 1) * kPanelStrips + count - 1](terms_ + row, panel);
+      }
+      row += rows;
+    }
+  }
+}
+
+}  // namespace fastrnn
