@@ -66,7 +66,7 @@ def bare_function(name: str, forward: Callable[..., Any], backward: Callable[...
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(name, (torch.autograd.Function,), methods)
     function._backward_cls.apply = backward
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply
 
 
 def facts_for_native_code() -> dict[str, Any]:

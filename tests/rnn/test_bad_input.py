@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import PackedSequence
 import fastrnn
 from fastrnn import GRU, LSTM, RNN, GRUCell, LSTMCell, Ragged, RNNCell
 from tests.support.backends import HOST_KERNELS, Backend
+from tests.support.libraries import without_kernels
 from tests.support.modules import KINDS
 
 ANY_LAYER = {
@@ -104,10 +105,8 @@ CALLS = {
 
 @pytest.mark.parametrize("route", ["reference", *HOST_KERNELS, "torch"])
 @pytest.mark.parametrize("name", CALLS)
-def test_bad_input_names_its_cause(monkeypatch, subtests, name, route):
-    if route == "torch":
-        monkeypatch.setattr(fastrnn._backend, "has_kernels", lambda *args: False)
-    with Backend(HOST_KERNELS[0] if route == "torch" else route).active():
+def test_bad_input_names_its_cause(subtests, name, route):
+    with without_kernels() if route == "torch" else Backend(route).active():
         for message, call in CALLS[name].items():
             with subtests.test(message), pytest.raises((ValueError, TypeError), match=message):
                 call(KINDS[name](3, 5), torch.randn(4, 2, 3))

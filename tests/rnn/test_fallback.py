@@ -15,6 +15,7 @@ from fastrnn import LSTM, Ragged, _backend
 from fastrnn._comparison import placed, results_and_gradients, tensors_in, verify
 from tests.support.backends import DEVICE, HAS_GPU
 from tests.support.cases import all_cases
+from tests.support.libraries import without_kernels
 from tests.support.modules import KINDS, each, each_layer, random_input, random_state
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -39,8 +40,9 @@ def torch_op(monkeypatch):
 
 
 @pytest.fixture
-def no_kernels(monkeypatch):
-    monkeypatch.setattr(_backend, "_ready", lambda *args: False)
+def no_kernels():
+    with without_kernels():
+        yield
 
 
 def arguments(module, form, lengths=(3, 0, 4, 1, 3)):

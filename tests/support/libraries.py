@@ -56,6 +56,17 @@ def host_as_gpu(on_gpu=lambda tensor: True):
 
 
 @contextmanager
+def without_kernels():
+    """As on a machine where no device has any."""
+    try:
+        with patch.object(_backend, "_ready", lambda *args: False):
+            configure()
+            yield
+    finally:
+        configure()
+
+
+@contextmanager
 def watching(after):
     """Calls after(name, params) behind each launch of a CPU or Triton kernel."""
 
