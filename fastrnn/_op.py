@@ -305,6 +305,14 @@ def wants_reference() -> bool:
     return _backend.choice.reference or in_dual_level() or transforms_active()
 
 
+def spread(found: list[Any], needs: Sequence[bool]) -> list[Any]:
+    """The gradients that `needs` marks, with None put in for the others."""
+    for i, needed in enumerate(needs):
+        if not needed:
+            found.insert(i, None)
+    return found
+
+
 def reference_gradients(
     function: Callable[..., Outputs], leaves: Sequence[Tensor | None], grads: Sequence[Any]
 ) -> list[Any]:

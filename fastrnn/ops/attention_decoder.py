@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrnn._op import Gradient, Op, Outputs, autocast, reference_gradients
+from fastrnn._op import Gradient, Op, Outputs, autocast, reference_gradients, spread
 from fastrnn._saved_indices import mark_private
 from fastrnn._validation import check_number, check_offsets, check_offsets_shape, check_tensor
 from fastrnn.ops._buffers import empty_gradients
@@ -170,8 +170,7 @@ def _reference_backward(*args: Any) -> Outputs:
 def _gradients(
     backward: Op, saved: Sequence[Any], settings: Any, grads: Sequence[Any], needs: Sequence[bool]
 ) -> list[Tensor | None]:
-    found = iter(backward(*saved[:-1], *settings, saved[-1], grads[0], list(needs))[0])
-    return [next(found) if needed else None for needed in needs]
+    return spread(backward(*saved[:-1], *settings, saved[-1], grads[0], list(needs))[0], needs)
 
 
 def _define(name: str, capturable: bool) -> Op:

@@ -38,8 +38,10 @@ def infer(
     offsets: Tensor | None = None,
     batch_sizes: Tensor | None = None,
     steps: int | None = None,
-) -> tuple[Tensor, Any] | None:
+) -> Any:
     """(out, the last state), or None for any call that is not plain, valid inference.
+
+    True says that the tensors are plain and have kernels, but that one needs a gradient.
 
     Nothing need be checked first. `hx` and the last state are as a user has them, and `weights` is
     a flat list.
@@ -57,6 +59,6 @@ def infer(
         x, h0, c0, lengths, offsets, batch_sizes, resets, steps, batch_first, one_step, cell.code,
         layers, directions, reverse, weights,
     )  # fmt: skip
-    if found is None or found is True:
-        return None
+    if type(found) is not tuple:
+        return found
     return found[0], found[1:] if paired else found[1]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastrnn import _backend
-from fastrnn._op import Gradient, Op, Outputs, reference_gradients
+from fastrnn._op import Gradient, Op, Outputs, reference_gradients, spread
 from fastrnn._torch_internals import autograd_inside_an_op
 from fastrnn._validation import check_tensor
 from fastrnn.ops._buffers import empty_gradients
@@ -127,11 +127,10 @@ def _gradients(
 ) -> list[Tensor | None]:
     weights, (*others, cache) = list(saved[_FIRST_WEIGHT : len(needs)]), saved[len(needs) :]
     layer = (*saved[:_FIRST_WEIGHT], weights, *others, *settings)
-    found = iter(backward(*layer, cache, *grads, list(needs))[0])
-    return [next(found) if needed else None for needed in needs]
+    return spread(backward(*layer, cache, *grads, list(needs))[0], needs)
 
 
-def _define(cell: Cell, name: str, capturable: bool) -> Op:
+def _define(cell: Cell, name: str, capturable: bool) -> tuple[Op, Op]:
     def cpu_only(*args: Any) -> bool:
         return cell.cpu_only(Layer(*args[:_COUNT]).projected)
 
@@ -149,7 +148,7 @@ def _define(cell: Cell, name: str, capturable: bool) -> Op:
         capturable=capturable,
         native=f"{cell.name}_layer_backward",
     )
-    return Op(
+    forward = Op(
         f"{name}({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
         fallback=partial(_fallback, cell),
         fake=lambda *args: _allocate(cell, Layer(*args)),
@@ -162,13 +161,16 @@ def _define(cell: Cell, name: str, capturable: bool) -> Op:
         capturable=capturable,
         native=f"{cell.name}_layer",
     )
+    return forward, backward
 
 
 # By the cell's name.
-LAYER_OPS = {cell.name: _define(cell, f"{cell.name}_layer", True) for cell in CELLS.values()}
+_PASSES = {cell.name: _define(cell, f"{cell.name}_layer", True) for cell in CELLS.values()}
+LAYER_OPS = {name: passes[0] for name, passes in _PASSES.items()}
+BACKWARD_OPS = {name: passes[1] for name, passes in _PASSES.items()}
 # For layouts that the host reads: a replayed CUDA graph would keep those of its capture.
 _HOST_PLANNED_OPS = {
-    cell.name: _define(cell, f"{cell.name}_layer_host_planned", False) for cell in CELLS.values()
+    cell.name: _define(cell, f"{cell.name}_layer_host_planned", False)[0] for cell in CELLS.values()
 }
 
 

@@ -77,10 +77,10 @@ def run_stack(
     if plain := plain and not (torch.is_grad_enabled() and weights[0][1].requires_grad):  # type: ignore[union-attr]
         flat = weights[0] if len(weights) == 1 else [w for group in weights for w in group]
         stack = (flat, len(weights) // directions, directions, bidirectional or reverse)
-        if type(input) is Tensor and (
-            inferred := infer(cell, input, hx, *stack, batch_first, False, lengths, resets)
-        ):
-            return inferred
+        if type(input) is Tensor:
+            inferred = infer(cell, input, hx, *stack, batch_first, False, lengths, resets)
+            if type(inferred) is tuple:
+                return inferred
     x = tokens_of(input)
     check_floating("input", x)
     unbatched = isinstance(input, Tensor) and x.dim() == 2
@@ -113,13 +113,13 @@ def run_stack(
         found = on_torch(cell, rows, first, weights, directions, reverse, dropout)
         if found is None and lengths is not None:
             rows = rows._replace(lengths=as_lengths(lengths, rows.steps or 0, x.device))
-    elif plain and (
-        inferred := infer(
+    elif plain:
+        inferred = infer(
             cell, rows.x, as_hx(states), *stack, rows.batch_first, False, rows.lengths, flags,
             rows.offsets, rows.batch_sizes, rows.steps,
-        )
-    ):  # fmt: skip
-        found = inferred[0], *given_states(cell, inferred[1])
+        )  # fmt: skip
+        if type(inferred) is tuple:
+            found = inferred[0], *given_states(cell, inferred[1])
     if found is not None:
         x, cells, states = found[0], None, found[1:]
     else:
