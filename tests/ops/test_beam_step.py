@@ -153,6 +153,13 @@ def test_own_limits_give_what_each_search_gives_alone(backend, rule, poisoned):
     assert search(logits, limits) == alone and all(alone)
 
 
+def test_a_hypothesis_hopes_only_for_its_own_limit(backend):
+    """log 0.1 over 100 tokens would beat log 0.9 over one, but over 3 it would not."""
+    beams = Beams.start(2, 2, end=END, max_length=[3, 100], n_best=1, device=backend.device)
+    logits = torch.tensor([0.9, 0.1, 0.0], device=backend.device).log().repeat(2, 2, 1)
+    assert beam_step(logits, beams).live.any(1).tolist() == [False, True]
+
+
 def test_numpy_integers_serve_as_settings():
     beams = Beams.start(1, 1, end=np.int64(1), max_length=np.int64(2))
     assert beam_step(torch.tensor([[[0.0, 9.0]]]), beams).hypotheses()[0][0].finished

@@ -43,6 +43,29 @@ def test_equals_torchs_cell(kind, backend, batch, bias):
 
 
 @each_cell
+def test_second_derivatives_of_the_last_state_alone_with_a_weight_held_fixed(kind):
+    def curvature(cell):
+        cell.weight_hh.requires_grad_(False)
+        leaves = [cell.weight_ih, cell.bias_hh]
+        loss = tensors_in(Loop(cell)(xs))[-1].sin().sum()
+        first = torch.autograd.grad(loss, leaves, create_graph=True)
+        return first, torch.autograd.grad(sum(grad.square().sum() for grad in first), leaves)
+
+    xs = torch.randn(3, 4, 3)
+    assert_close(*map(curvature, kind.pair(3, 5)))
+
+
+@each_cell
+def test_a_weight_freed_before_either_pass_is_named(kind):
+    cell, x = kind(3, 5), torch.randn(2, 3)
+    h = tensors_in(cell(x))[0]
+    cell.weight_hh.untyped_storage().resize_(0)
+    for run in (h.sum().backward, lambda: cell(x)):
+        with pytest.raises(RuntimeError, match=r"storage of weights\[1\].* was freed"):
+            run()
+
+
+@each_cell
 def test_a_step_is_one_autograd_node(kind):
     cell = kind(3, 5)
     h = tensors_in(cell(torch.randn(2, 3), random_state(cell, 2)))[0]
