@@ -1,5 +1,6 @@
 """Calls from Python into the CUDA extension. The device that they name must be the current one."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -27,26 +28,36 @@ def launch(name: str, device: torch.device, /, **params: Any) -> int:
     return getattr(extension(), name)(on_stream(params, device))
 
 
-def matmul(a: Tensor, b: Tensor, out: Tensor, tf32: bool, add: bool = False) -> None:
-    """`out = a @ b`, or `+=`, for what `torch.mm` cannot do: TF32 for one call alone.
+@cache
+def _workspace_bytes(device: torch.device) -> int:
+    return launch("matmul_workspace_bytes", device)
 
-    `out` is contiguous, in the operands' dtype or float32. Its spare rows are left as they are.
-    """
 
-    def operand(x: Tensor) -> tuple[Tensor, int, bool]:
-        if x.stride(1) == 1 and x.stride(0) >= x.shape[1]:
-            return x, x.stride(0), False
-        if x.stride(0) == 1 and x.stride(1) >= len(x):
-            return x, x.stride(1), True
-        return x.contiguous(), x.shape[1], False
+def _operand(x: Tensor) -> tuple[Tensor, int, bool]:
+    """`Operand` in csrc/cuda/runtime/gemm.h."""
+    rows, columns = x.shape
+    row_stride, column_stride = x.stride()
+    if column_stride == 1 and row_stride >= columns:
+        return x, row_stride, False
+    if row_stride == 1 and column_stride >= rows:
+        return x, column_stride, True
+    return x.contiguous(), columns, False
 
-    params: dict[str, Any] = {
-        "m": len(a),
-        "k": len(b),
-        "n": b.shape[1],
-        "a": operand(a),
-        "b": operand(b),
-    }
-    params.update(c=out, c_stride=out.shape[1], tf32=tf32, add=add)
-    params.update(input=KERNEL_DTYPES[a.dtype], output=KERNEL_DTYPES[out.dtype])
-    extension().matmul(on_stream(params, a.device, blas=True))
+
+class Matmul:
+    """One op's matmuls on the current stream, with what `torch.mm` lacks: TF32 for them alone."""
+
+    def __init__(self, device: torch.device, tf32: bool) -> None:
+        workspace = torch.empty(_workspace_bytes(device), dtype=torch.uint8, device=device)
+        self._settings = on_stream({"tf32": tf32, "workspace": workspace}, device, blas=True)
+
+    def __call__(self, a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> None:
+        """`out = a @ b`, or `+=`.
+
+        `out` is contiguous, in the operands' dtype or float32. Its spare rows are left as they are.
+        """
+        k, n = b.shape
+        params = dict(self._settings, m=a.shape[0], n=n, k=k, a=_operand(a), b=_operand(b))
+        params.update(c=out, c_stride=out.shape[1], add=add)
+        params.update(input=KERNEL_DTYPES[a.dtype], output=KERNEL_DTYPES[out.dtype])
+        extension().matmul(params)

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .common import cdiv, given, launch, matmul_precision, or_null, require_in_bounds
-from .cuda import matmul
+from .cuda import Matmul
 
 _TOKENS, _WORDS, _PARTS = tl.constexpr(32), tl.constexpr(64), tl.constexpr(64)
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)  # Finite, since a whole part may be -inf.
@@ -60,7 +60,7 @@ def forward(
 
     # The logits' gradients would underflow in float16. TF32 has its digits and float32's range.
     grad_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-    tf32 = dtype == torch.float16 or matmul_precision(dtype) == "tf32"
+    matmul = Matmul(device, tf32=dtype == torch.float16 or matmul_precision(dtype) == "tf32")
     wide_weight = weight if grad_hidden is None else weight.to(grad_dtype)
 
     chunk = chunk_tokens(max(tokens, 1), words, size)
@@ -73,7 +73,7 @@ def forward(
         rows = padded[first : first + chunk]
         if (width := rows.shape[0]) < chunk:  # Only the last chunk.
             logits, grads = (x.as_strided((words, width), (width, 1)) for x in (logits, grads))
-        matmul(weight, rows.T, logits, tf32)
+        matmul(weight, rows.T, logits)
         grid = (width // _TOKENS.value, parts)
         shared = (logits, or_null(bias, dtype, device), target, ignored, sums, first, tokens, words)
         launch(_sum_parts_kernel, grid, *shared)
@@ -93,9 +93,9 @@ def forward(
         if grad_bias is not None:
             grad_bias += grads.sum(1, dtype=torch.float32)
         if grad_weight is not None:
-            matmul(grads, rows.to(grad_dtype), grad_weight, tf32, add=first > 0)
+            matmul(grads, rows.to(grad_dtype), grad_weight, add=first > 0)
         if grad_hidden is not None:
-            matmul(grads.T[: tokens - first], wide_weight, grad_hidden[first:], tf32)
+            matmul(grads.T[: tokens - first], wide_weight, grad_hidden[first:])
     if total is not None:
         torch.sum(losses, 0, out=total)
         if count is not None:
@@ -185,10 +185,10 @@ def _finish_kernel(
     if given(grads):
         scale = tl.load(upstream + row, live & given(upstream), other=1)
         scale /= tl.maximum(tl.load(count, given(count), other=1), 1).to(tl.float32)
-        share, floor = (scale / mass)[None, :], (scale * smoothing / words)[None, :]
+        factor, floor = (scale / mass)[None, :], (scale * smoothing / words)[None, :]
         hit = (scale * (1 - smoothing))[None, :]
         for start in range(tl.program_id(1) * _WORDS, words, parts * _WORDS):
             x, word, at = _tile(logits, bias, start, column, words)
-            grad = tl.exp(x - peak[None, :]) * share - floor
+            grad = tl.exp(x - peak[None, :]) * factor - floor
             grad = tl.where(live[None, :], tl.where(word == gold[None, :], grad - hit, grad), 0)
             tl.store(grads + at, grad.to(grads.dtype.element_ty), word < words)

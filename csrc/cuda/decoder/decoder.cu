@@ -126,7 +126,7 @@ void differentiate(const DecoderPass& p, const Stream& stream) {
 FASTRNN_KERNEL(attention_decoder) {
   const Preparation p{planned_pass(args)};
   if (!p.scratch.base) return p.scratch.bytes;
-  const Stream stream(args);
+  const Stream stream(args, p.scratch.workspace);
   prepare(p, stream);
   const int m_tiles = p.recurrent.work.matrix.m_tiles + p.combine.work.matrix.m_tiles;
   const Grid grid{m_tiles + ceil_div(p.batch, kThreads), kThreads, kWarps * kMTile * sizeof(float)};

@@ -106,12 +106,12 @@ FASTRNN_KERNEL(rnn_plan) {
 
 // Without `scratch` it runs nothing, and returns the bytes that it needs.
 FASTRNN_KERNEL(rnn) {
-  const Stream stream(args);
   Pass p = pass_of(args);
-  p.plan = plan_for(p.problem(), stream);
+  p.plan = plan_for(p.problem(), Stream(args));
   take_scratch(p);
   if (!p.scratch.base) return p.scratch.bytes;
 
+  const Stream stream(args, p.scratch.workspace);
   if (p.backward) {
     prepare(p, stream);
     recur(p, stream);
@@ -128,6 +128,7 @@ FASTRNN_KERNEL(rnn) {
 void Pass::take_common_scratch() {
   require_in_bounds(capacity == rows || compact);
   Scratch& s = scratch = {.base = args["scratch"]};
+  s.take(s.workspace, gemm_workspace_bytes(args["device"]));
   s.take(s.unit_sums, backward ? int64_t{token_runs()} * width : 0);
   s.take(s.sequences, int64_t{tiles} * kTile);
   s.take(s.visits, int64_t{directions} * capacity);

@@ -20,8 +20,8 @@ struct RowCopy {
   int row_stride, token_stride;
   int columns, bound;             // The columns are a token's.
   const int *token_rows, *count;  // Null if the pass is not compact.
-  int hidden,
-      gates;  // Unless `hidden` is 0, a row is [.., gates, hidden] and a token [.., hidden, 4].
+  // Unless `hidden` is 0, a row is [.., gates, hidden] and a token [.., hidden, 4].
+  int hidden, gates;
   bool to_rows;
 };
 

@@ -40,6 +40,7 @@ struct alignas(16) StateScales {
 using UnitSums = Packet<float, 8>;
 
 struct Scratch {
+  char* workspace;                   // cuBLAS's. It comes first, for its alignment.
   uint32_t* counters;                // One for each job of a group, kCounterStride apart.
   UnitSums* unit_sums;               // [token_runs, D, H], backward.
   Sequence* sequences;               // [tiles * kTile], longest first within each kSortWindow.

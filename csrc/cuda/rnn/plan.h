@@ -33,8 +33,8 @@ struct Problem {
   int64_t batch, steps;
   bool backward;
   Variant forced;
-  int forced_layout;  // Unless 0: a block's warps times its tiles, or the number of an arrangement,
-                      // from 1.
+  // Unless 0: a block's warps times its tiles, or the number of an arrangement, from 1.
+  int forced_layout;
 
   int64_t tiles() const { return ceil_div(batch, kTile); }
   int64_t jobs(const Team& team) const { return ceil_div(tiles(), team.tiles) * directions; }

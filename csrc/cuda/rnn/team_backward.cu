@@ -104,8 +104,8 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSM)
   // dz has two buffers: a warp's inbox may fill while another is still multiplying.
   typename Shape::Exchange exchange(p, index, rank);
   auto* buffers = reinterpret_cast<KTile<kHalves>*>(exchange.spare_memory());
-  if (kAlone) {  // The matmul runs over a fixed number of K tiles, so those without a warp must be
-                 // zero.
+  if (kAlone) {
+    // The matmul runs over a fixed number of K tiles, so those without a warp must be zero.
     for (int i = warp(); i < 2 * kWarps; i += team.warps) {
       if (i % kWarps < team.warps) continue;
       for (int word = lane(); word < int(sizeof(KTile<kHalves>) / sizeof(Words));

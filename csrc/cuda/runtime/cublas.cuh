@@ -9,6 +9,11 @@
 
 namespace fastrnn {
 
+// What NVIDIA recommends for the GPU.
+inline int64_t gemm_workspace_bytes(int device) {
+  return device_attribute(cudaDevAttrComputeCapabilityMajor, device) >= 9 ? 32 << 20 : 4 << 20;
+}
+
 class Cublas {
  public:
   // Throws if torch has no cuBLAS.
@@ -19,11 +24,16 @@ class Cublas {
 
   // The handle belongs to this thread. torch may have left it in TF32 mode, and by default it lets
   // a split sum be rounded to a 16-bit result's type, so the mode is replaced for the call.
-  void run(void* handle, const Gemm& g) const {
+  //
+  // So is the workspace, since torch 2.16 sets none. cuBLAS would then allocate outside torch's
+  // cache, also in a CUDA graph, and its results could vary while other streams are busy.
+  void run(const Stream& stream, const Gemm& g) const {
+    void* const handle = stream.blas;
     constexpr int kNoNarrowSums = 16, kFloat32 = 68, kTF32 = 77, kAnyAlgorithm = -1;
     const float one = 1, beta = g.add;
     int mode;
     check(get_math_mode_(handle, &mode));
+    check(set_workspace_(handle, stream.workspace, gemm_workspace_bytes(stream.device)));
     check(set_math_mode_(handle, kNoNarrowSums));
     // cuBLAS is column-major, so it computes the transpose: b^T a^T.
     const int status = gemm_(
@@ -31,6 +41,7 @@ class Cublas {
         g.b.stride, g.a.data, type_of(g.input), g.a.stride, &beta, g.c, type_of(g.output),
         g.c_stride, g.tf32 && g.input == DType::kFloat32 ? kTF32 : kFloat32, kAnyAlgorithm);
     set_math_mode_(handle, mode);
+    set_stream_(handle, stream.handle);  // Makes the handle forget the workspace.
     check(status);
   }
 
@@ -44,6 +55,8 @@ class Cublas {
     find(gemm_, "cublasGemmEx_64");
     find(get_math_mode_, "cublasGetMathMode");
     find(set_math_mode_, "cublasSetMathMode");
+    find(set_workspace_, "cublasSetWorkspace_v2");
+    find(set_stream_, "cublasSetStream_v2");
     find(describe_, "cublasGetStatusString");
   }
 
@@ -63,6 +76,8 @@ class Cublas {
                int compute_type, int algorithm);
   int (*get_math_mode_)(void* handle, int* mode);
   int (*set_math_mode_)(void* handle, int mode);
+  int (*set_workspace_)(void* handle, void* workspace, size_t bytes);
+  int (*set_stream_)(void* handle, void* stream);
   const char* (*describe_)(int status);
 };
 
@@ -70,7 +85,7 @@ inline void require_gemm() { Cublas::get(); }
 
 inline void gemm(const Stream& stream, const Gemm& g) {
   if (g.m == 0 || g.n == 0) return;
-  if (g.k > 0) return Cublas::get().run(stream.blas, g);
+  if (g.k > 0) return Cublas::get().run(stream, g);
   if (g.add) return;
   const int bytes = element_bytes(g.output);
   check_cuda(cudaMemset2DAsync(g.c, g.c_stride * bytes, 0, g.n * bytes, g.m,

@@ -63,7 +63,7 @@ inline void allow_shared_memory(const void* kernel, int device, int64_t bytes) {
   allowed.insert({kernel, device});
 }
 
-// What a stream runs in. A green context has only a share of the device.
+// What a stream runs in. A green context has only part of the device.
 struct Context {
   void *ordinary = nullptr, *green = nullptr;
   bool known = false;  // Not by a build or a driver before CUDA 12.5.
@@ -85,14 +85,17 @@ inline Context context_of(const Stream& stream) {
     if (status != cudaSuccess) cudaGetLastError();
     return reinterpret_cast<ContextsOf>(status == cudaSuccess ? function : nullptr);
   }();
-  context.known = contexts_of != nullptr;
-  if (context.known) contexts_of(stream.handle, &context.ordinary, &context.green);
+  if (!contexts_of) return context;
+  // A new thread, such as autograd's, may have no context yet. It will get the primary one.
+  constexpr int kNoContext = 201;
+  const int status = contexts_of(stream.handle, &context.ordinary, &context.green);
+  context.known = status == 0 || status == kNoContext;
 #endif
   return context;
 }
 
 // Whether a cooperative launch on this stream can count on all of the device. Under MPS or in a
-// green context it has only a share.
+// green context it has only part of it.
 inline bool blocks_can_cooperate(const Stream& stream) {
 #if CUDART_VERSION >= 12050
   const Context context = context_of(stream);

@@ -10,14 +10,16 @@ namespace fastrnn {
 constexpr int kWarpSize = 32;
 constexpr int kLargestCluster = 8;  // That every GPU with clusters supports.
 
-// Where kernels run: what kernels/cuda.py adds to every call. The device is the current one.
+// Where kernels run: what the boundary adds to every call. The device is the current one.
 struct Stream {
   int device;
   void* handle;
-  void* blas;  // torch's cuBLAS handle for this stream, in calls that run a `Gemm`.
+  // In calls that run a `Gemm`: torch's cuBLAS handle for this stream, and `gemm_workspace_bytes`
+  // of memory that start at a multiple of 256.
+  void *blas, *workspace;
 
-  explicit Stream(const Args& args)
-      : device(args["device"]), handle(args["stream"]), blas(args["blas"]) {}
+  explicit Stream(const Args& args, void* workspace = nullptr)
+      : device(args["device"]), handle(args["stream"]), blas(args["blas"]), workspace(workspace) {}
 };
 
 // Grids and blocks have one dimension. A grid of no blocks launches nothing.

@@ -1,5 +1,7 @@
-// cuBLAS's stand-in. Its matrices must lie within the call's tensors, and TF32 drops 13 bits.
+// cuBLAS's stand-in. Its matrices and its workspace must lie within the call's tensors, the
+// workspace turns to NaN, and TF32 drops 13 bits.
 #include <algorithm>
+#include <cstring>
 
 #include "machine.h"
 
@@ -34,13 +36,16 @@ std::vector<float> widened(const Gemm& g, Operand x, int64_t rows, int64_t colum
 
 }  // namespace
 
-void gemm(const Gemm& g) {
+void gemm(const Gemm& g, void* workspace) {
   if (g.m == 0 || g.n == 0) return;
   if (g.output != g.input && g.output != DType::kFloat32) {
     throw std::runtime_error("cuBLAS has no GEMM of these types");
   }
   ++machine.launches;
   ++machine.gemms;
+  const int64_t floats = kWorkspaceBytes / sizeof(float);
+  require_inside(workspace, 1, floats, floats, DType::kFloat32);
+  memset(workspace, 0xff, kWorkspaceBytes);
   require_inside(g.c, g.m, g.n, g.c_stride, g.output);
   const std::vector<float> a = widened(g, g.a, g.m, g.k), b = widened(g, g.b, g.k, g.n);
   for (int64_t i = 0; i < g.m; ++i) {

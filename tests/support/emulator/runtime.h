@@ -24,12 +24,14 @@ struct Invocation {
   int64_t params_bytes;
 };
 
+constexpr int64_t kWorkspaceBytes = 1024;  // For a GEMM.
+
 DeviceLimits described_limits();
 void note_buffer(const void* buffer, int64_t bytes);
 bool can_cooperate();
 int resident_teams(const Grid& group);
 bool run(const Grid& grid, const Invocation& invocation);
-void gemm(const Gemm& description);
+void gemm(const Gemm& description, void* workspace);
 
 int thread_index();
 int block_index();

@@ -33,7 +33,10 @@ int compiled_architecture(void (*)(Params)) {
 }
 
 inline void require_gemm() {}
-inline void gemm(const Stream&, const Gemm& description) { emulator::gemm(description); }
+inline int64_t gemm_workspace_bytes(int) { return emulator::kWorkspaceBytes; }
+inline void gemm(const Stream& stream, const Gemm& description) {
+  emulator::gemm(description, stream.workspace);
+}
 
 using emulator::note_buffer;
 
