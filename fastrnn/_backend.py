@@ -232,8 +232,8 @@ def is_ready(device: int, needs_cuda_build: int) -> bool:
     return _ready(_device(device), bool(needs_cuda_build))
 
 
-def gpu_settings(decoder: int) -> tuple[int, ...]:
-    return _rnn_launcher().settings(decoder)
+def gpu_settings(decoder: int, variant: str | None) -> tuple[int, ...]:
+    return _rnn_launcher().settings(decoder, variant)
 
 
 _rnn_launcher = cache(partial(import_module, "fastrnn.kernels.rnn"))

@@ -111,7 +111,7 @@ def _check_sample(sample: Sample, device: torch.device, worker: Worker) -> list[
 def samples(device: torch.device) -> list[Sample]:
     """A small call of every kernel."""
     torch.manual_seed(0)
-    found = [*_recurrent_samples(device), *_other_samples(), _translator_sample()]
+    found = [*_recurrent_samples(device), *other_samples(), _translator_sample()]
     return [*found, *_frozen_samples()] if device.type == "cpu" else found
 
 
@@ -215,7 +215,8 @@ def _translator_sample() -> Sample:
     return Sample("the translator's step", decode, args, setting=torch.no_grad)
 
 
-def _other_samples() -> Iterator[Sample]:
+def other_samples() -> Iterator[Sample]:
+    """Of the ops that are not recurrent layers."""
     lengths = torch.tensor([37, 0, 5, 70, 1, 12])
     key, value = torch.randn(6, 70, 24), torch.randn(6, 70, 50)
 

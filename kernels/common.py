@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.runtime.errors import InterpreterError
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_REFUSAL = tl.constexpr("fastrnn: an offset, length or index is out of range")
+_OUT_OF_RANGE = tl.constexpr("fastrnn: an offset, length or index is out of range")
 
 
 def _mend_interpreted_loops() -> None:
@@ -44,8 +44,8 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **kwargs: Any) -> 
         # Triton drops assertions without `debug`, which alone would also guard every int32 sum.
         kernel[grid](*args, **kwargs, debug=True, sanitize_overflow=False, enable_fp_fusion=True)
     except InterpreterError as error:
-        if _REFUSAL.value in str(error):
-            raise IndexError(_REFUSAL.value) from None
+        if _OUT_OF_RANGE.value in str(error):
+            raise IndexError(_OUT_OF_RANGE.value) from None
         raise
 
 
@@ -53,13 +53,13 @@ def launch(kernel: Any, grid: tuple[int, ...], /, *args: Any, **kwargs: Any) -> 
 def require_in_bounds(in_bounds):
     """A device assertion, or an IndexError when interpreted. Clamp or mask the access as well."""
     if INTERPRETED:
-        assert tl.min(in_bounds.to(tl.int32)) == 1, _REFUSAL.value
+        assert tl.min(in_bounds.to(tl.int32)) == 1, _OUT_OF_RANGE.value
     else:
-        tl.device_assert(in_bounds, _REFUSAL)
+        tl.device_assert(in_bounds, _OUT_OF_RANGE)
 
 
 def matmul_precision(dtype: torch.dtype) -> str:
-    """The PRECISION of `dot` that torch's switch for matrix products asks for."""
+    """The PRECISION of `dot` that torch's switch for matmuls asks for."""
     tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if tf32 else "ieee"
 

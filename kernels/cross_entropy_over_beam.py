@@ -161,13 +161,13 @@ def _weigh(
         leaves = fell_off | (step == steps - 1)
         scale = tl.load(grad_loss + example * grad_stride).to(tl.float32) / divisor
         best = tl.load(outcomes + _BEST * examples.to(tl.int64) + example)
-        share = scale / tl.load(outcomes + _MASS * examples.to(tl.int64) + example)
+        factor = scale / tl.load(outcomes + _MASS * examples.to(tl.int64) + example)
 
         # A fallen gold has a slot of its own, after all the others.
         gold_real, gold_token, gold_path = _read_gold(
             scores, offsets, prefixes + row_base, tl.load(golds + example), gold_row, tokens, step
         )
-        fallen = tl.where(fell_off, tl.exp(gold_path - best) * share - scale, 0.0)
+        fallen = tl.where(fell_off, tl.exp(gold_path - best) * factor - scale, 0.0)
         _claim(
             weights, claims, all_slots - examples + example, token_base + gold_token, fallen,
             gold_real & fell_off, all_slots,
@@ -187,7 +187,7 @@ def _weigh(
                 real, path = _extend(scores, begin, length, prefix, position, position != -1)
                 if leaves:
                     is_gold = (row == gold_row) & (column == gold_column)
-                    weight = tl.exp(path - best) * share - tl.where(is_gold, scale, 0.0)
+                    weight = tl.exp(path - best) * factor - tl.where(is_gold, scale, 0.0)
                     weight = tl.where(real, weight, 0.0)
                 else:
                     child = examples + tl.load(ranks + slot, real, other=0) - 1

@@ -2,7 +2,7 @@
 """context = softmax(scale * query @ key^T) @ value over the real keys of a row, and its gradient.
 
 A program owns a tile of QUERIES queries (in `_key_gradients`, of KEYS keys) and walks over the
-tiles of the other side. With one query a row the products are elementwise, and the backward pass is
+tiles of the other side. With one query a row the matmuls are elementwise, and the backward pass is
 a single launch.
 """
 
@@ -216,10 +216,10 @@ def _attend(
     else:
         at, own = own_tile(program, query_offsets, rows, query_slots, query_total, QUERIES)
     null = (program * 0).to(lengths.dtype)
-    query_begin, query_count, _, queries_sound = locate(
+    query_begin, query_count, _, queries_valid = locate(
         query_offsets, null, at, rows, query_slots, query_total, 1
     )
-    begin, slots, length, keys_sound = locate(
+    begin, slots, length, keys_valid = locate(
         key_offsets, lengths, at, rows, key_slots, key_total, 1
     )
     fits = (weight_slots < 0) | (slots <= weight_slots)
@@ -237,8 +237,8 @@ def _attend(
             _key_gradients(row, own, buffers, QUERIES, CHUNK, PRECISION)
     else:
         # Bad offsets could hide a row from the search, so each is also checked by number.
-        numbered_sound = locate(query_offsets, null, program, rows, query_slots, query_total, 1)[3]
-        require_in_bounds(queries_sound & numbered_sound & keys_sound & fits)
+        numbered_valid = locate(query_offsets, null, program, rows, query_slots, query_total, 1)[3]
+        require_in_bounds(queries_valid & numbered_valid & keys_valid & fits)
         if tl.min(own) < query_count:
             if PASS == _FORWARD:
                 _forward(row, own, buffers, KEYS, CHUNK, PRECISION)

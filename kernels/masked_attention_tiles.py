@@ -1,8 +1,8 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""What the passes of masked attention are made of: finding a tile, and the products over one.
+"""What the passes of masked attention are made of: finding a tile, and the matmuls over one.
 
 Features go by CHUNK at a time, and sums over several tiles wait in float32 memory that only their
-program touches. So any width works, and no product is repeated for it.
+program touches. So any width works, and no matmul is repeated for it.
 """
 
 from typing import Any, NamedTuple

@@ -49,10 +49,11 @@ def plan(
 
     `variant` stands in for FASTRNN_LSTM_VARIANT. One that cannot run raises ValueError.
     """
+    variant = variant or os.environ.get("FASTRNN_LSTM_VARIANT") or "auto"
     report = torch.zeros(len(Plan._fields), dtype=torch.int64, device="cpu")
     shape = {"hidden_size": hidden_size, "batch": max(batch, 1), "directions": directions}
     settings = {"dtype": KERNEL_DTYPES[dtype], "tf32": _SWITCH.fp32_precision == "tf32"}
-    settings.update(steps=steps, backward=backward, variant=_forced(variant), layout=LAYOUT)
+    settings.update(steps=steps, backward=backward, variant=_code(variant), layout=LAYOUT)
     with torch.cuda.device(device if device.type == "cuda" else -1):
         cuda.launch("rnn_plan", device, **shape, **settings, report=report)
     chosen, *sizes = report.tolist()
@@ -69,14 +70,13 @@ def can_run(variant: str, hidden_size: int, dtype: torch.dtype, device: torch.de
     return True
 
 
-def settings(decoder: int) -> tuple[int, ...]:
+def settings(decoder: int, variant: str | None) -> tuple[int, ...]:
     """`GpuSettings` in csrc/torch/backend.h, which each pass reads."""
-    switch = torch.backends.cuda.matmul if decoder else _SWITCH
-    return switch.fp32_precision == "tf32", _forced(), LAYOUT, INFERENCE_BYTES
+    tf32 = (torch.backends.cuda.matmul if decoder else _SWITCH).fp32_precision == "tf32"
+    return tf32, _code(variant) if variant else 0, LAYOUT, INFERENCE_BYTES
 
 
-def _forced(variant: str | None = None) -> int:
-    variant = variant or os.environ.get("FASTRNN_LSTM_VARIANT") or "auto"
+def _code(variant: str) -> int:
     if variant not in VARIANTS:
         raise ValueError(f"FASTRNN_LSTM_VARIANT must be one of {VARIANTS}, got {variant!r}")
     return VARIANTS.index(variant)

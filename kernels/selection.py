@@ -2,8 +2,8 @@
 """`sub_nested_seq` and `seq_slice`: lay the selected segments out, copy them, add their gradients.
 
 An *owner* is a row of the selectors: an example for `indices`, a row of tokens for `starts` and
-`ends`. The host waits once, for the output's sizes. Whether the selectors and offsets were valid
-comes back with those, so bad ones raise an ordinary error and leave the device usable.
+`ends`. The host synchronises once, for the output's sizes. Whether the selectors and offsets were
+valid comes back with those, so bad ones raise an ordinary error and leave the device usable.
 
 Backward, a program owns a block of the input's gradient. A stable sort of the (block, segment)
 overlaps tells it which segments to add, in the order of the output.

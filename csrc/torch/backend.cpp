@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
+
 #include "torch/python.h"
 
 namespace fastrnn::boundary {
@@ -71,7 +73,8 @@ void Backend::forget_readiness() {
 
 GpuSettings Backend::gpu_settings(bool decoder) const {
   const HoldGil gil;
-  const Object settings = ask("gpu_settings", "(i)", int(decoder));
+  // `os.environ` takes microseconds to find that a variable is not set.
+  const Object settings = ask("gpu_settings", "iz", int(decoder), getenv("FASTRNN_LSTM_VARIANT"));
   const auto field = [&](int i) { return integer(PyTuple_GetItem(settings, i)); };
   return {field(0), field(1), field(2), field(3)};
 }

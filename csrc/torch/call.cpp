@@ -100,7 +100,7 @@ Tensor Call::allocate(int device, Scalar dtype, Sizes head, Sizes tail) {
 void Call::assign(Tensor to, Tensor from) {
   // For a few kilobytes, torch takes longer to plan a copy than this takes to make it.
   constexpr int64_t kMostSerialElements = 1 << 15;
-  if (to.on_host() && from.on_host() && to->contiguous && to.dtype() == from.dtype() &&
+  if (!on_gpu_ && to.on_host() && from.on_host() && to->contiguous && to.dtype() == from.dtype() &&
       to.numel() <= kMostSerialElements) {
     const int64_t size = size_of(to.dtype());
     if (from->contiguous && from.numel() == to.numel()) {

@@ -9,7 +9,7 @@ from fastrnn import Ragged, attention_decoder
 from fastrnn._comparison import placed, relative_error
 from tests.support.backends import HAS_GPU
 from tests.support.cases.attention_decoder import decoder, dropped, lengths, with_mask
-from tests.support.emulator import Card, emulate
+from tests.support.emulator import GpuSpec, emulate
 from tests.support.gpu import PRECISIONS, assert_within, described, schedule, sites_in
 
 
@@ -37,10 +37,10 @@ def test_error_bounds(gpu, request, precision):
 
 
 @pytest.mark.parametrize("seed", [1, 2])
-@pytest.mark.parametrize("card", ["H100", "RTX 4090", Card(80, 1, 99 * 1024)], ids=str)
-def test_schedules(gpu, card, seed):
+@pytest.mark.parametrize("spec", ["H100", "RTX 4090", GpuSpec(80, 1, 99 * 1024)], ids=str)
+def test_schedules(gpu, spec, seed):
     case = without_source_gradients(3, 40, lengths(37, 2, 1), lengths(37, 4, 3))
-    with schedule(seed, card):
+    with schedule(seed, spec):
         assert_within(1e-5, *case, torch.float32, gpu.device)
 
 
@@ -70,8 +70,9 @@ def test_every_barrier_is_needed(gpu):
             attention_decoder(*args)
         return emulator.sites
 
-    own = {number: site for number, site in run().items() if site.startswith("attention_decoder")}
-    assert set(own.values()) == sites_in("decoder/*")
+    wanted = sites_in("decoder/*")
+    own = {number: site for number, site in run().items() if site in wanted}
+    assert wanted and set(own.values()) == wanted
     for number in own:
         with pytest.raises(RuntimeError, match="race"):
             run(number)

@@ -72,7 +72,7 @@ def test_a_copy_lands_only_when_it_is_waited_for():
         ("copy", {"shift": 1, "size": 256}, "misaligned write of 16 bytes"),
         ("copy", {"blocks": 2}, "data race with another block"),
         ("rotate", {"shift": 31}, "deadlock: 31 threads wait at specimens.cu"),
-        ("meet", {"blocks": 2}, "deadlock"),
+        ("barrier", {"blocks": 2}, "deadlock"),
         ("pass_on", {"blocks": 2, "cluster": 2, "threads": 16, "shift": 16}, "deadlock"),
         ("pass_on", {"cluster": 1, "threads": 16}, "two blocks or more"),
         ("pass_on", {"blocks": 9, "cluster": 9}, "no cluster of this size"),
@@ -101,8 +101,8 @@ def test_a_cluster_needs_each_of_its_barriers(seed):
 
 def test_a_cooperative_grid_runs_only_if_it_is_resident():
     with emulate("H100 slice"):
-        assert run("meet", COUNTING, blocks=16, threads=256, cooperative=True)[0] == 16
-        assert run("meet", COUNTING, blocks=17, threads=256, cooperative=True)[0] == 0
+        assert run("barrier", COUNTING, blocks=16, threads=256, cooperative=True)[0] == 16
+        assert run("barrier", COUNTING, blocks=17, threads=256, cooperative=True)[0] == 0
 
 
 def test_shared_memory_starts_as_nan():

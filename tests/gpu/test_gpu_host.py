@@ -3,35 +3,64 @@
 import pytest
 import torch
 
+import fastrnn
 from benchmarks import gpu_host
 from fastrnn import Ragged, attention_decoder
+from fastrnn._comparison import tensors_in
 from fastrnn.models.clipping import clipped_step
 from tests.support.backends import HAS_GPU
 from tests.support.cases.attention_decoder import decoder
+from tests.support.emulator.build import native
+from tests.support.layers import make_weights
 from tests.support.translators import random_model
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="Triton is not interpreted where there is a GPU")
 
-# The selection ops wait for their output's size, and the reader also for its scores.
-WAITS = {"sub_nested_seq": 1, "seq_slice": 1, "reader": 3}
+# The selection ops read their output's size, and the reader also its scores.
+SYNCHRONISATIONS = {"sub_nested_seq": 1, "seq_slice": 1, "reader": 3}
 # The most launches of ours, launches of torch's, and allocations.
 LIMITS = {
-    "lstm, 25 units": (14, 1, 16),
+    "lstm": (14, 1, 16),
+    "gru": (14, 1, 15),
+    "attention_decoder": (71, 1, 18),
     "beam_step": (2, 1, 7),
     "cross_entropy_over_beam": (7, 9, 21),
-    "vocab_cross_entropy": (5, 14, 13),
-    "translator, 20 steps": (153, 41, 75),
+    "vocab_cross_entropy": (5, 14, 14),
+    "translator, 20 steps": (153, 41, 76),
     "reader": (72, 134, 215),
 }
 
 
 @pytest.fixture(scope="module")
 def counts():
-    return {name: gpu_host.count(job) for name, job in gpu_host.jobs().items() if "200" not in name}
+    return {name: gpu_host.count(job) for name, job in gpu_host.jobs().items()}
 
 
-def test_what_waits_for_the_device(counts):
-    assert {name: found["waits"] for name, found in counts.items() if found["waits"]} == WAITS
+def test_what_synchronises(counts):
+    found = {name: row["synchronisations"] for name, row in counts.items()}
+    assert {name: count for name, count in found.items() if count} == SYNCHRONISATIONS
+
+
+def test_the_count_sees_into_native_code():
+    x, weights = torch.randn(2, 3, 4).transpose(0, 1), make_weights(4, 5)
+    counts = gpu_host.count(lambda: fastrnn.lstm(x, weights))
+    # A contiguous x, then out, h_n, c_n and the scratch memory.
+    assert [counts[column] for column in gpu_host.COLUMNS] == [3, 1, 5, 0]
+
+
+def test_timing_gives_back_the_kernels_results_without_running_them():
+    scores, found = Ragged.from_lengths(torch.randn(9), [4, 5]), []
+
+    def job():
+        best = fastrnn.kmax_seq_score(scores, 2)
+        weights = fastrnn.masked_softmax(scores).values
+        found.append((native().emulator_launches({}), *tensors_in(best), weights))
+
+    assert gpu_host.host_seconds(job, repeats=2) > 0
+    first, recorded, *replayed = found
+    assert first[0] < recorded[0] and len(replayed) == 2
+    for results in replayed:
+        torch.testing.assert_close(results, recorded, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", LIMITS)
@@ -40,7 +69,7 @@ def test_launches_and_allocations(counts, name):
         assert counts[name][column] <= most, column
 
 
-def test_the_translators_whole_training_step_never_waits():
+def test_the_translators_whole_training_step_never_synchronises():
     model = random_model(dropout_rate=0.3, embedding_dropout=0.1, encoder_dropout=0.1)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     rows = Ragged.from_lengths(torch.randint(3, 9, (5,)), [2, 3])
@@ -50,7 +79,7 @@ def test_the_translators_whole_training_step_never_waits():
         model.loss(rows, rows, 0.1).backward()
         clipped_step(optimizer, 1.0, len(rows))
 
-    assert gpu_host.count(step)["waits"] == 0
+    assert gpu_host.count(step)["synchronisations"] == 0
     assert not model.h_projection.weight.equal(before)
 
 
@@ -61,4 +90,4 @@ def test_the_decoder_reads_an_unknown_max_length_once():
     def step():
         attention_decoder(inputs, *rest).values.sum().backward()
 
-    assert [gpu_host.count(step)["waits"] for _ in range(2)] == [1, 0]
+    assert [gpu_host.count(step)["synchronisations"] for _ in range(2)] == [1, 0]

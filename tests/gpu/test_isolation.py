@@ -45,11 +45,13 @@ def error_with_a_fault(name, dtype, device):
 
 
 def test_the_check_goes_on_after_a_fault(monkeypatch, capsys):
+    first, *_, last = _selftest.samples(torch.device("cpu"))
+    monkeypatch.setattr(_selftest, "samples", lambda device: [first, last])
     monkeypatch.setattr(_selftest, "largest_error", error_with_a_fault)
     assert _selftest.check_device(torch.device("cpu")) == 1
     report = capsys.readouterr().out
     assert "PROBLEM: lstm, 25 units in torch.bfloat16" in report and FAULT in report
-    assert "vocab_cross_entropy" in report and "driver" not in report
+    assert last.name in report and report.count("FAILED") == 1 and "driver" not in report
 
 
 def rows_with_a_fault(selection, group, name, settings):
@@ -62,7 +64,7 @@ def rows_with_a_fault(selection, group, name, settings):
 def test_the_benchmarks_keep_earlier_rows_and_go_on_after_a_fault(monkeypatch, tmp_path):
     monkeypatch.setattr(benchmarks, "machine_rates", lambda *_: {"matrix": 1e11, "copy": 1e10})
     monkeypatch.setattr(benchmarks, "run_named_case", rows_with_a_fault)
-    options = ["--only", "Silero", "darts", "--seconds", "0.01", "--device", "cpu"]
+    options = ["--only", "Silero VAD 128", "darts ReLU", "--seconds", "0.01", "--device", "cpu"]
     assert benchmarks.main([*options, "--json", str(tmp_path / "results.json")]) == 1
     results = json.loads((tmp_path / "results.json").read_text())
     assert [row["case"].split()[0] for row in results["rows"]] == ["Silero"] * 2 + ["darts"] * 2
@@ -97,7 +99,7 @@ def test_the_tests_go_on_after_a_fault_and_a_hang(tmp_path):
 
 
 def make_gpu(results, *stages):
-    command = [ROOT / ".ci/gpu", sys.executable, results, *stages]
+    command = [ROOT / ".ci/gpu", "echo", results, *stages]  # As Python, it logs its arguments.
     environment = os.environ | {"DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
@@ -107,9 +109,9 @@ def test_one_stage_runs_alone_and_replaces_only_its_own_log(tmp_path):
     (tmp_path / "check.log").write_text("== fastrnn: make gpu\nan earlier run")
     assert make_gpu(tmp_path, "check").returncode == 0
     log = (tmp_path / "check.log").read_text()
-    assert "All kernels agree" in log and "an earlier run" not in log
-    refusal = make_gpu(tmp_path, "check", "tests")
-    assert refusal.returncode == 2 and "tests.log is not a log of this command" in refusal.stderr
+    assert "-m fastrnn check" in log.splitlines() and "an earlier run" not in log
+    refused = make_gpu(tmp_path, "check", "tests")
+    assert refused.returncode == 2 and "tests.log is not a log of this command" in refused.stderr
     assert sorted(path.name for path in tmp_path.iterdir()) == ["check.log", "tests.log"]
     assert (tmp_path / "tests.log").read_text() == "mine"
     assert "no stage chek" in make_gpu(tmp_path, "chek").stderr

@@ -7,20 +7,20 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from fastrnn import Ragged
+from fastrnn import Ragged, _backend
 from fastrnn._comparison import placed, relative_error, results_and_gradients, tensors_in
 from fastrnn.kernels import rnn as kernels
 from fastrnn.ops.rnn.layer import run_layer
 from fastrnn.reference import cells
 from fastrnn.reference.rnn import Layer
 from tests.support.backends import HAS_GPU
-from tests.support.emulator import Card, emulate
+from tests.support.emulator import GpuSpec, emulate
 from tests.support.emulator.build import native
 from tests.support.gpu import CELLS, VARIANTS, assert_within, described, expected_of, schedule
 from tests.support.layers import FUNCTIONS, layer_case, make_weights, spread
 
 # Too small for more than one group, so that the jobs take several launches.
-SMALL_CARD = Card(80, 3, 163 * 1024)
+SMALL_GPU = GpuSpec(80, 3, 163 * 1024)
 
 lstm_case = partial(layer_case, "lstm")
 
@@ -37,7 +37,7 @@ def case_with_everything(cell, *sizes, **options):
 def test_schedules(gpu, force, cell, variant, seed):
     dtype, bound = force(variant, ("strict", "tf32")[seed // 2])
     case = case_with_everything(cell, 5, 41, [*spread(10, 5), *[0] * 8])
-    with schedule(seed, SMALL_CARD if variant == "group" else "H100"):
+    with schedule(seed, SMALL_GPU if variant == "group" else "H100"):
         assert_within(bound, case.function, case.args(), dtype, gpu.device)
 
 
@@ -106,7 +106,7 @@ def test_blocks_of_four_and_eight_warps(gpu, force, variant, warps):
 def test_groups_with_two_tiles(gpu, force, cell, hidden, batch, directions):
     dtype, bound = force("group", "tf32", 16)
     case = case_with_everything(cell, 3, hidden, spread(batch, 3), directions=directions)
-    with schedule(hidden + batch, "H100" if hidden > 100 else Card(80, 7, 163 * 1024)):
+    with schedule(hidden + batch, "H100" if hidden > 100 else GpuSpec(80, 7, 163 * 1024)):
         assert kernels.plan(hidden, batch, 3, dtype=dtype, device=gpu.device).tiles == 2
         assert_within(bound, case.function, case.args(), dtype, gpu.device)
 
@@ -115,7 +115,7 @@ def test_groups_with_two_tiles(gpu, force, cell, hidden, batch, directions):
 def test_a_refused_group_falls_back_to_the_step_kernel(gpu, force):
     dtype, bound = force("group", "tf32")
     case = lstm_case("", 3, 40, spread(9, 3))
-    with emulate(Card(80, 108, 163 * 1024, refuses_cooperation=True)) as emulator:
+    with emulate(GpuSpec(80, 108, 163 * 1024, refuses_cooperation=True)) as emulator:
         assert_within(bound, case.function, case.args(), dtype, gpu.device)
     assert any(site.startswith("block_tile.cuh") for site in emulator.sites.values())
 
@@ -168,10 +168,15 @@ def test_a_misaligned_cache_is_accepted(gpu):
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
-def test_more_rows_than_32_bits_number_are_refused(gpu, monkeypatch):
-    monkeypatch.setattr(kernels, "_MOST_ROWS", 11)
-    with pytest.raises(ValueError, match="at most 11 tokens"):
-        run_layer(cells.LSTM, cached_layer(gpu.device, None, cached_tokens=0))
+@described
+def test_more_rows_than_32_bits_number_are_refused(gpu, tmp_path):
+    """Neither the input, a sparse file, nor the output is touched, so they take no memory."""
+    rows = 2**31 - 2**24 + 1
+    x = torch.from_file(str(tmp_path / "x"), shared=True, size=rows, dtype=torch.float16)
+    weights = [[weight.half() for weight in make_weights(1, 1)[0]]]
+    _backend.native().configure(True, False)  # The fixture turns the filling with NaN back on.
+    with pytest.raises(ValueError, match=f"at most {rows - 1} tokens and rows, got {rows}"):
+        FUNCTIONS["lstm"](x.view(-1, 1, 1), weights)
 
 
 @pytest.mark.parametrize("form", ["lengths", "ragged", "packed"])

@@ -1,4 +1,4 @@
-"""Every Triton kernel compiles for real cards and fits them. Nothing runs.
+"""Every Triton kernel compiles for real GPUs and fits them. Nothing runs.
 
 A file in kernels/ that launches Triton kernels needs a driver of the same name in triton_drivers/.
 """

@@ -11,7 +11,7 @@ import fastrnn
 from fastrnn import Beams, Ragged, beam_step
 from fastrnn.beams import WIDEST_BEAM
 from tests.support.backends import HAS_GPU, Backend
-from tests.support.emulator import CARDS, emulate
+from tests.support.emulator import GPUS, emulate
 
 END, A, B = range(3)
 
@@ -238,7 +238,7 @@ def test_crowds_of_ties_agree_with_the_reference(kernel_backend, width, words):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the emulator is for machines without one")
-@pytest.mark.parametrize("gpu", CARDS)
+@pytest.mark.parametrize("gpu", GPUS)
 def test_the_widest_beam_fits_every_gpu(gpu):
     logits, scores = torch.randn(WIDEST_BEAM, 3), [0.0] * 4 + [-inf] * (WIDEST_BEAM - 4)
     expected = step(logits, scores, "cpu")

@@ -10,7 +10,7 @@ from fastrnn._comparison import verify
 from fastrnn.ops.kmax_seq_score import LARGEST_K, LONGEST_ROW
 from tests.support.backends import HAS_GPU, Backend
 from tests.support.cases.kmax_seq_score import rising, specials, striped
-from tests.support.emulator import CARDS, emulate
+from tests.support.emulator import GPUS, emulate
 from tests.support.golden import golden_cases, golden_ragged
 
 
@@ -77,7 +77,7 @@ def test_any_thread_count(threads, count):
 def test_blocks_that_own_several_rows_under_any_schedule(seed):
     scores = Ragged.from_lengths(striped(9000), [5, 300, 0, 128, 7000, 129, 700, 38, 700])
     expected = kmax_seq_score(scores, 120)[1]
-    one_multiprocessor = replace(CARDS["A100"], multiprocessors=1)
+    one_multiprocessor = replace(GPUS["A100"], multiprocessors=1)
     with Backend("emulated").active(), emulate(one_multiprocessor, seed):
         assert torch.equal(kmax_seq_score(scores, 120)[1], expected)
 

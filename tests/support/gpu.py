@@ -26,8 +26,8 @@ CELLS = ["lstm", "gru"]
 SYNCHRONISES = re.compile(r"\b(sync_\w+|wait_for_\w+(<.*>)?|signal_counter|expect_bytes)\(")
 
 
-def schedule(seed, card="H100"):
-    return nullcontext() if HAS_GPU else emulate(card, seed)
+def schedule(seed, spec="H100"):
+    return nullcontext() if HAS_GPU else emulate(spec, seed)
 
 
 def expected_of(function, args, dtype):
@@ -36,7 +36,7 @@ def expected_of(function, args, dtype):
 
 
 def errors(function, args, dtype, device):
-    """Of each result and gradient, as a share of its largest entry, however small that is."""
+    """Of each result and gradient, relative to its largest entry, however small that is."""
     args = placed(args, dtype, device)
     actual, found = results_and_gradients(function, args, dtype), {}
     for name, wanted in expected_of(function, args, dtype).items():

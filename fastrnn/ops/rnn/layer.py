@@ -17,7 +17,7 @@ from fastrnn.ops.rnn.checks import check_shapes, check_values_and_cache
 from fastrnn.ops.rnn.fallback import layer_without_kernels
 from fastrnn.reference import rnn as reference
 from fastrnn.reference.cells import CELLS, Cell
-from fastrnn.reference.rnn import Layer
+from fastrnn.reference.rnn import Layer, has_projection
 
 _ARGUMENTS = (
     "Tensor x, Tensor? h0, Tensor? c0, Tensor? peepholes, Tensor[] weights, Tensor? lengths, "
@@ -27,6 +27,7 @@ _ARGUMENTS = (
 )
 _COUNT = len(Layer._fields)
 _FIRST_WEIGHT, _FIRST_SETTING = Layer._fields.index("weights"), Layer._fields.index("batch")
+_DIRECTIONS = Layer._fields.index("directions")
 _GRADIENTS = ("grad_out", "grad_cells", "grad_hn", "grad_cn")
 
 
@@ -132,7 +133,8 @@ def _gradients(
 
 def _define(cell: Cell, name: str, capturable: bool) -> tuple[Op, Op]:
     def cpu_only(*args: Any) -> bool:
-        return cell.cpu_only(Layer(*args[:_COUNT]).projected)
+        weights = args[_FIRST_WEIGHT]
+        return cell.cpu_only(has_projection(weights[: len(weights) // args[_DIRECTIONS]]))
 
     # Returns the gradients that `needs` marks among x, h0, c0, peepholes and the weights.
     backward = Op(

@@ -1,7 +1,7 @@
-"""Runs the real CUDA sources on the host, on CPU tensors. docs/gpu.md says what it checks.
+"""Runs the real CUDA sources on the host, on CPU tensors. docs/design/gpu.md says what it checks.
 
-A fault (a data race, a deadlock, an access out of bounds or misaligned, a launch past the card's
-limits) raises RuntimeError. A device assertion raises IndexError, as a CPU kernel's refusal does.
+A fault (a data race, a deadlock, an access out of bounds or misaligned, a launch past the GPU's
+limits) raises RuntimeError. A device assertion raises IndexError, as a CPU kernel does.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ from tests.support.libraries import using_cuda
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuSpec:
     """A described device.
 
     shared_bytes: the most that one block may ask for.
@@ -37,12 +37,12 @@ class Card:
     refuses_cooperation: bool = False
 
 
-CARDS = {
-    "H100": Card(90, 132, 227 * 1024, 16),
-    "H100 slice": Card(90, 16, 227 * 1024, 4),
-    "A100": Card(80, 108, 163 * 1024),
-    "RTX 4090": Card(89, 128, 99 * 1024),
-    "RTX 5090": Card(120, 170, 99 * 1024, 14),
+GPUS = {
+    "H100": GpuSpec(90, 132, 227 * 1024, 16),
+    "H100 slice": GpuSpec(90, 16, 227 * 1024, 4),
+    "A100": GpuSpec(80, 108, 163 * 1024),
+    "RTX 4090": GpuSpec(89, 128, 99 * 1024),
+    "RTX 5090": GpuSpec(120, 170, 99 * 1024, 14),
 }
 
 _one_call_at_a_time = threading.Lock()
@@ -57,7 +57,7 @@ class Emulator:
     sites: the "file:line" of every barrier and wait that calls have reached, by number.
     """
 
-    card: Card = CARDS["H100"]
+    spec: GpuSpec = GPUS["H100"]
     seed: int = 0
     omit: int = -1
     sites: dict[int, str] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class Emulator:
         extents = [_extent(tensor) for tensor in tensors_in(params) if tensor.numel()]
         with _one_call_at_a_time:
             run = {"seed": self.seed, "omitted_site": self.omit, "extents": extents}
-            native().emulator_prepare(asdict(self.card) | run)
+            native().emulator_prepare(asdict(self.spec) | run)
             try:
                 return kernel(params)
             except RuntimeError as error:
@@ -80,9 +80,9 @@ class Emulator:
 
 
 @contextmanager
-def emulate(card="H100", seed=0, omit=-1):
+def emulate(spec="H100", seed=0, omit=-1):
     """Within this context, calls into the CUDA extension run on an `Emulator`, which it yields."""
-    emulator = Emulator(CARDS.get(card, card), seed, omit)
+    emulator = Emulator(GPUS.get(spec, spec), seed, omit)
     with using_cuda(emulator):
         yield emulator
 

@@ -109,8 +109,8 @@ struct Store {
   Release release;
 };
 
-// The fields of `Card` in __init__.py.
-struct Card {
+// The fields of `GpuSpec` in __init__.py.
+struct GpuSpec {
   DeviceLimits limits;
   int cluster_multiprocessors;
   bool cooperative, refuses_cooperation;
@@ -128,7 +128,7 @@ struct Machine {
   int64_t launches = 0, gemms = 0;  // Since the process began.
 
   // Set for each call from Python.
-  Card card;
+  GpuSpec spec;
   std::vector<Extent> tensors;
   uint64_t seed;
   std::mt19937_64 random;

@@ -128,7 +128,8 @@ void report_deadlock() {
   if (waiting.empty()) return;
   machine.error = "deadlock:";
   for (const auto& [site, count] : waiting) {
-    machine.error += " " + std::to_string(count) + " threads wait at " + site + ";";
+    machine.error += " ";
+    machine.error += std::to_string(count) + " threads wait at " + site + ";";
   }
 }
 
@@ -138,7 +139,7 @@ void check_limits(const Grid& grid) {
   };
   require(grid.blocks > 0 && grid.blocks <= INT32_MAX, "too many blocks");
   require(grid.threads > 0 && grid.threads <= 1024, "a block has 1 to 1,024 threads");
-  require(grid.shared_bytes <= machine.card.limits.shared_bytes, "too much shared memory");
+  require(grid.shared_bytes <= machine.spec.limits.shared_bytes, "too much shared memory");
   require(!grid.cooperative || (can_cooperate() && !grid.cluster), "no cooperative launch here");
   require(!grid.overlaps || !(grid.cluster || grid.cooperative), "only plain launches overlap");
   if (!grid.cluster) return;
@@ -152,7 +153,7 @@ void check_limits(const Grid& grid) {
 bool run(const Grid& grid, const Invocation& invocation) {
   if (grid.blocks == 0) return true;
   check_limits(grid);
-  if (grid.cooperative && (machine.card.refuses_cooperation || resident_teams(grid) == 0)) {
+  if (grid.cooperative && (machine.spec.refuses_cooperation || resident_teams(grid) == 0)) {
     return false;
   }
   ++machine.launches;

@@ -26,7 +26,7 @@ FASTRNN_KERNEL(emulator_prepare) {
   const int cluster_multiprocessors = args["cluster_multiprocessors"];
   const DeviceLimits limits{args["capability"], args["multiprocessors"], args["shared_bytes"],
                             cluster_multiprocessors > 0};
-  machine.card = {limits, cluster_multiprocessors, args["cooperative"],
+  machine.spec = {limits, cluster_multiprocessors, args["cooperative"],
                   args["refuses_cooperation"]};
   machine.seed = args["seed"];
   machine.random.seed(machine.seed);
@@ -59,18 +59,18 @@ FASTRNN_KERNEL(emulator_site_name) {
 
 }  // namespace
 
-DeviceLimits described_limits() { return machine.card.limits; }
-bool can_cooperate() { return machine.card.cooperative; }
+DeviceLimits described_limits() { return machine.spec.limits; }
+bool can_cooperate() { return machine.spec.cooperative; }
 
 // Every thread is taken to use the most registers it could, and every block 1 KiB of shared memory
 // beyond its own.
 int resident_teams(const Grid& group) {
-  const Card& card = machine.card;
+  const GpuSpec& spec = machine.spec;
   const int by_registers = std::max(1, 256 / group.threads);
-  const int by_memory = (card.limits.shared_bytes + 1024) / (group.shared_bytes + 1024);
-  const int each = std::min(by_registers, by_memory), all = card.limits.multiprocessors;
+  const int by_memory = (spec.limits.shared_bytes + 1024) / (group.shared_bytes + 1024);
+  const int each = std::min(by_registers, by_memory), all = spec.limits.multiprocessors;
   if (!group.cluster) return each * all / group.blocks;
-  const int together = card.cluster_multiprocessors;
+  const int together = spec.cluster_multiprocessors;
   return group.cluster > together ? 0 : all / together * (each * together / group.cluster);
 }
 

@@ -1,4 +1,4 @@
-// Small kernels, sound and faulty, that test the emulator itself.
+// Small kernels, valid and faulty, that test the emulator itself.
 #include "cuda/runtime/device.cuh"
 
 namespace fastrnn {
@@ -11,7 +11,7 @@ struct Params {
   int shift = args["shift"];
 };
 
-// Each block reverses its share of the input through shared memory. A `shift` misreads the input.
+// Each block reverses its part of the input through shared memory. A `shift` misreads the input.
 __global__ void reverse(Params p) {
   uint32_t* shared = shared_memory<uint32_t>();
   const int at = block_index() * block_size() + thread_index();
@@ -66,7 +66,7 @@ __global__ void matrices(Params p) {
   for (int i = 0; i < 4; ++i) p.output[4 * thread_index() + i] = fragment[i];
 }
 
-// Each block of a cluster sends its share of the input to the next. A `shift` miscounts the bytes.
+// Each block of a cluster sends its part of the input to the next. A `shift` miscounts the bytes.
 __global__ void pass_on(Params p) {
   Words* inbox = shared_memory<Words>();
   uint64_t* mailbox = reinterpret_cast<uint64_t*>(inbox + block_size());
@@ -83,7 +83,7 @@ __global__ void pass_on(Params p) {
 }
 
 // Every block waits for all the others.
-__global__ void meet(Params p) {
+__global__ void barrier(Params p) {
   if (thread_index() == 0) signal_counter(p.output);
   wait_for_counter(p.output, grid_size());
 }
@@ -105,7 +105,7 @@ FASTRNN_KERNEL(specimen_queue) { return run(queue, args); }
 FASTRNN_KERNEL(specimen_rotate) { return run(rotate, args); }
 FASTRNN_KERNEL(specimen_gather) { return run(gather, args); }
 FASTRNN_KERNEL(specimen_pass_on) { return run(pass_on, args); }
-FASTRNN_KERNEL(specimen_meet) { return run(meet, args); }
+FASTRNN_KERNEL(specimen_barrier) { return run(barrier, args); }
 FASTRNN_KERNEL(specimen_multiply) { return run(multiply, args); }
 FASTRNN_KERNEL(specimen_matrices) { return run(matrices, args); }
 

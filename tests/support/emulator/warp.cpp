@@ -8,7 +8,7 @@ namespace fastrnn::emulator {
 namespace {
 
 template <class Operands, class Compute>
-void meet(Operands& mine, Site site, Compute compute) {
+void collective(Operands& mine, Site site, Compute compute) {
   Thread& thread = *machine.current;
   Warp& warp = *thread.warp;
   if (warp.arrived && warp.site.line != site.line) {
@@ -43,7 +43,7 @@ uint64_t shuffle(uint64_t value, int source_lane, Site site) {
     int source;
     uint64_t result;
   } mine{value, source_lane, 0};
-  meet(mine, site, [](auto of) {
+  collective(mine, site, [](auto of) {
     for (int lane = 0; lane < kWarpSize; ++lane) of(lane).result = of(of(lane).source).value;
   });
   return mine.result;
@@ -56,7 +56,7 @@ void load_transposed(uint32_t* fragment, const void* row, Site site) {
     uint16_t row[8];
   } mine{fragment, {}};
   memcpy(mine.row, row, 16);
-  meet(mine, site, [](auto of) {
+  collective(mine, site, [](auto of) {
     for (int lane = 0; lane < kWarpSize; ++lane) {
       for (int m = 0; m < 4; ++m) {
         const int first = 8 * m + 2 * (lane % 4), column = lane / 4;
@@ -72,7 +72,7 @@ void mma(float* sums, const uint32_t* a, uint32_t b0, uint32_t b1, Site site) {
     const uint32_t* a;
     uint32_t b[2];
   } mine{sums, a, {b0, b1}};
-  meet(mine, site, [](auto of) {
+  collective(mine, site, [](auto of) {
     double left[16][16], right[16][8];
     for (int lane = 0; lane < kWarpSize; ++lane) {
       const int group = lane / 4, member = lane % 4;

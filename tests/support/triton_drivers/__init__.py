@@ -5,5 +5,5 @@ or launchers on CPU tensors, so as to reach every configuration that they can la
 compiled for every GPU, as its arguments specialise it, and is not run: outputs stay unwritten.
 The driver of NAME must also reach every function in kernels/NAME_*.py.
 
-The GPUs are sm_80 and sm_90, or those that FASTRNN_TEST_CARDS lists, as in `86,100,120`.
+The GPUs are sm_80 and sm_90, or those that FASTRNN_TEST_GPUS lists, as in `86,100,120`.
 """

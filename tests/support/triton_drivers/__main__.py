@@ -17,7 +17,7 @@ from tests.support.libraries import host_as_gpu
 # The shared memory that one block may have, by compute capability. Triton lays it out alike for all
 # of 8.x, so 8.0 stands for them, with the limit of the smallest.
 SHARED_KIB = {80: 99, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-CAPABILITIES = [int(name) for name in os.environ.get("FASTRNN_TEST_CARDS", "80,90").split(",")]
+CAPABILITIES = [int(name) for name in os.environ.get("FASTRNN_TEST_GPUS", "80,90").split(",")]
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
