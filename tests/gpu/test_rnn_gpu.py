@@ -7,7 +7,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from fastrnn import Ragged, _backend
+import fastrnn
+from fastrnn import Ragged, _backend, _selftest
 from fastrnn._comparison import placed, relative_error, results_and_gradients, tensors_in
 from fastrnn.kernels import rnn as kernels
 from fastrnn.ops.rnn.layer import run_layer
@@ -280,3 +281,13 @@ def test_a_cuda_graph_replays_new_lengths(gpu, force, cell, variant, name):
     graph.replay()
     for actual, expected in zip(replayed, step(), strict=True):
         assert relative_error(actual, expected) < bound
+
+
+@described
+@pytest.mark.parametrize("kind", [fastrnn.LSTM, fastrnn.GRU])
+def test_the_check_runs_every_variant(gpu, kind):
+    samples = list(_selftest._gpu_variant_samples("layer", kind, gpu.device))
+    assert [sample.tf32 for sample in samples] == [False, True] * len(VARIANTS)
+    for variant, sample in zip(VARIANTS, samples[::2], strict=True):
+        with sample.setting():
+            assert kernels.plan(25, 1, 1, dtype=torch.float32, device=gpu.device).variant == variant

@@ -8,7 +8,7 @@ from fastrnn._comparison import placed, relative_error
 from fastrnn.ops.rnn.layer import run_layer
 from fastrnn.reference import cells
 from fastrnn.reference.rnn import Layer
-from tests.support.gpu import CELLS, PRECISIONS, VARIANTS, assert_within, expected_of
+from tests.support.gpu import CELLS, PRECISIONS, VARIANTS, assert_within, errors, expected_of
 from tests.support.layers import FUNCTIONS, layer_case, make_state, make_weights
 
 pytestmark = pytest.mark.parametrize("variant", VARIANTS)
@@ -77,6 +77,17 @@ def test_a_gru_carries_its_first_state_on(gpu, force, variant, largest):
     weights[0][2][9:18] += 4
     args = (torch.randn(4, 2, 2), weights, large / large.abs().max() * largest, small)
     assert_within(bound, function, args, dtype, gpu.device)
+
+
+@pytest.mark.parametrize(("precision", "first"), [("strict", 1e6), ("tf32", 1e8)])
+def test_a_gru_may_forget_a_large_first_state(gpu, force, variant, precision, first):
+    """The small h that follows keeps the first one's scale. docs/gpu.md states these limits."""
+    dtype, bound = force(variant, precision)
+    x, weights = torch.randn(5, 2, 3), make_weights(3, 20, cell="gru")
+    weights[0][1][20:40] = -weights[0][1][20:40].abs() / 4  # The update gate shuts at once.
+    args = (x, weights, torch.full((1, 2, 20), first))
+    assert fastrnn.gru(*placed(args, dtype, gpu.device))[0].abs().max() <= 1
+    assert errors(fastrnn.gru, args, dtype, gpu.device)["result 0"] < bound
 
 
 @pytest.mark.parametrize("first", [1e30, torch.inf])

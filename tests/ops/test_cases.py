@@ -13,10 +13,13 @@ from tests.support.cases import all_cases
 
 CASES = all_cases()
 TRITON_OPS = ("masked_", "selection", "cross_entropy_over_beam", "vocab_cross_entropy")
+TORCHS_ON_A_GPU = ("rnn-", "lstm-projected")
 
 
 def is_run(number, name, dtype, backend):
     case = CASES[name]
+    if backend == GPU_BACKEND and name.startswith(TORCHS_ON_A_GPU) and dtype != torch.float32:
+        return case.core  # torch's op rounds its state at each step, which longer cases show.
     if case.large:  # The reference takes the same path at any size.
         return backend not in ("reference", "emulated", "cpu-arm")
     if backend == "emulated" and name.startswith(TRITON_OPS) and not (case.core or THOROUGH):
