@@ -186,9 +186,7 @@ def count(job: Job) -> Counter[str]:
     return census.counts
 
 
-def _bytes_written(
-    call: Job, tensors: dict[Any, torch.Tensor]
-) -> tuple[Any, dict[Any, torch.Tensor]]:
+def _bytes_written(call: Job, tensors: dict[Any, Any]) -> tuple[Any, dict[Any, torch.Tensor]]:
     """The call's result, and a copy of the bytes of each contiguous tensor that it changed."""
     views = {
         key: tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
