@@ -16,7 +16,7 @@ from benchmarks.cases import Case, Selection
 from benchmarks.lengths import read_corpus
 from benchmarks.measure import machine_rates, warm_up
 from benchmarks.runner import Row, Settings, run_named_case
-from fastrnn._backend import obstacle
+from fastrnn._backend import reason_unavailable
 from fastrnn._worker import Worker, WorkerError
 
 # The longest wait for a row, beyond the time that it is given. After that it counts as hung.
@@ -61,7 +61,7 @@ def main(argv: list[str] | None = None) -> int:
     device, dtype = torch.device(options.device), getattr(torch, options.dtype)
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch sees no GPU")
-    if reason := obstacle(device, needs_cuda_build=True):
+    if reason := reason_unavailable(device, needs_cuda_build=True):
         parser.error(f"the benchmarks need the native build: {reason}")
     if options.threads < 1:
         parser.error("--threads must be at least 1")

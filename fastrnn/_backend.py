@@ -137,7 +137,7 @@ def has_cuda_build() -> bool:
     return find_spec("fastrnn._cuda") is not None
 
 
-def obstacle(device: torch.device, needs_cuda_build: bool) -> str | None:
+def reason_unavailable(device: torch.device, needs_cuda_build: bool) -> str | None:
     """Why kernels cannot run on this CPU or CUDA device, with the cure; None if they can."""
     try:
         cpu_extension() if device.type == "cpu" else native()
@@ -177,7 +177,7 @@ def _warn_once(reason: str) -> None:
 def _ready(device: torch.device, needs_cuda_build: bool) -> bool:
     if device.type not in ("cpu", "cuda"):
         return False
-    reason = obstacle(device, needs_cuda_build)
+    reason = reason_unavailable(device, needs_cuda_build)
     if reason:
         _warn_once(reason)
     return reason is None
@@ -204,9 +204,9 @@ def describe_choice(device: torch.device, dtype: torch.dtype) -> str:
         reason: str | None = f"there are no kernels for {device.type} devices"
     elif dtype not in KERNEL_DTYPES:
         reason = f"there are no kernels for {str(dtype).removeprefix('torch.')}"
-    elif (reason := obstacle(device, needs_cuda_build=True)) is None:
+    elif (reason := reason_unavailable(device, needs_cuda_build=True)) is None:
         return "fastrnn's kernels"
-    elif obstacle(device, needs_cuda_build=False) is None:
+    elif reason_unavailable(device, needs_cuda_build=False) is None:
         return f"torch's fused op for RNNs, Triton or the reference for the rest, because {reason}"
     return f"torch's fused op for RNNs, the reference for the rest, because {reason}"
 

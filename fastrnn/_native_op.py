@@ -62,7 +62,7 @@ class NativeOp:
         self._binding, self._explain = None, explain
         try:
             native = _backend.native()
-        except ImportError:  # `_backend.obstacle` reports it.
+        except ImportError:  # `_backend.reason_unavailable` reports it.
             return
         kinds = ("".join(p.kind for p in each) for each in (self.parameters, _parameters(results)))
         self._binding, self.call_eagerly, self.call = native.bind(

@@ -32,6 +32,7 @@ from fastrnn._torch_internals import (
     FunctionalTensorMode,
     any_autocast_enabled,
     bare_function,
+    compiling_ahead_of_time,
     in_dual_level,
     is_legacy_batched,
     is_tracing,
@@ -290,7 +291,7 @@ class Op:
 
     def _lowered(self, mode: Any, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """An exported program keeps the public op, and so its gradient."""
-        if not is_exporting() and self._has_kernels(args):
+        if (not is_exporting() or compiling_ahead_of_time()) and self._has_kernels(args):
             op = getattr(torch.ops.fastrnn_native, self.name).default
         return mode.__torch_dispatch__(op, types, args, kwargs)
 
@@ -365,7 +366,7 @@ def autocasts(tensor: Tensor) -> bool:
 
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:
-    """The tensors as autocast would hand them to a matrix product. The first sets the device."""
+    """The tensors as autocast would hand them to a matmul. The first sets the device."""
     if not autocasts(tensors[0]) or any_freed(tensors):  # The op names a freed one.
         return tensors
     dtype = torch.get_autocast_dtype(tensors[0].device.type)

@@ -65,7 +65,7 @@ def check_device(device: torch.device) -> int:
         )
     print(f"\n{title}")
     report_choices(device)
-    if device.type == "cuda" and not _backend.obstacle(device, needs_cuda_build=True):
+    if device.type == "cuda" and not _backend.reason_unavailable(device, needs_cuda_build=True):
         print(
             "  RNN, RNNCell and proj_size: torch's fused op, because only a CPU has their kernels"
         )
@@ -94,7 +94,7 @@ def report_choices(device: torch.device) -> None:
 
 def _check_sample(sample: Sample, device: torch.device, worker: Worker) -> list[str]:
     """Print the sample's row. Returns its problems."""
-    if reason := _backend.obstacle(device, sample.needs_cuda_build):
+    if reason := _backend.reason_unavailable(device, sample.needs_cuda_build):
         return [f"{sample.name} has no kernel: {reason}"]
     cells, problems = [], []
     for dtype in [torch.float32] if sample.tf32 else _backend.KERNEL_DTYPES:
@@ -126,7 +126,7 @@ def largest_error(name: str, dtype: torch.dtype, device: torch.device) -> float:
 def _recurrent_samples(device: torch.device) -> Iterator[Sample]:
     gpu = device.type == "cuda"
     for name, kind in (("lstm", fastrnn.LSTM), ("gru", fastrnn.GRU)):
-        if gpu and not _backend.obstacle(device, needs_cuda_build=True):
+        if gpu and not _backend.reason_unavailable(device, needs_cuda_build=True):
             yield from _gpu_variant_samples(name, kind, device)
         else:
             yield from (_layer_sample(f"{name}, {size} units", kind, size) for size in (25, 200))
@@ -197,7 +197,7 @@ def _frozen_samples() -> Iterator[Sample]:
 
 
 def _has_cpu_kernels() -> bool:
-    return not _backend.obstacle(torch.device("cpu"), needs_cuda_build=False)
+    return not _backend.reason_unavailable(torch.device("cpu"), needs_cuda_build=False)
 
 
 def _translator_sample() -> Sample:

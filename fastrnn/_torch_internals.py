@@ -4,6 +4,7 @@ tests/pytorch/test_internals.py has a test for each name here, and finds any pri
 The attributes that a subclass of nn.RNNBase inherits are not counted.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
@@ -51,6 +52,12 @@ def in_dual_level() -> bool:
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def compiling_ahead_of_time() -> bool:
+    """Whether AOTInductor is at work, during which `torch.compiler.is_exporting()` is True too."""
+    inductor = sys.modules.get("torch._inductor.virtualized")
+    return inductor is not None and inductor.V.aot_compilation is True
 
 
 def wrap_dispatch(op: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:

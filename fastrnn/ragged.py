@@ -265,8 +265,8 @@ class Ragged:
             check_offsets("offsets", self.offsets, len(self.values), self.known_max_length)
         else:
             lengths = self.lengths
-            sound = (self.offsets[0] == 0) & (self.offsets[-1] == len(self.values))
-            assert_on_device(sound & (lengths >= 0).all(), "fastrnn: offsets are out of range")
+            valid = (self.offsets[0] == 0) & (self.offsets[-1] == len(self.values))
+            assert_on_device(valid & (lengths >= 0).all(), "fastrnn: offsets are out of range")
 
 
 def row_of_each(offsets: Tensor, total: int) -> Tensor:

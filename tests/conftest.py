@@ -13,7 +13,7 @@ if not HAS_GPU:
 
 
 def pytest_configure():
-    if reason := _backend.obstacle(torch.device("cpu"), needs_cuda_build=False):
+    if reason := _backend.reason_unavailable(torch.device("cpu"), needs_cuda_build=False):
         raise pytest.UsageError(f"the tests need the native build (run `make test`): {reason}")
     # Fresh memory then holds NaN, so a kernel that skips part of an output cannot pass by luck.
     torch.use_deterministic_algorithms(True, warn_only=True)

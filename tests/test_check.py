@@ -96,7 +96,7 @@ def test_a_gpu_that_cannot_be_used_is_explained(monkeypatch, capability, cause):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "T4")
     monkeypatch.setattr(_backend, "has_cuda_build", lambda: False)
-    assert cause in _backend.obstacle(torch.device("cuda", 0), needs_cuda_build=True)
+    assert cause in _backend.reason_unavailable(torch.device("cuda", 0), needs_cuda_build=True)
 
 
 def test_backend_choice_nests_and_stays_in_its_thread():

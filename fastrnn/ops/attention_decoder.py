@@ -57,7 +57,7 @@ def attention_decoder(
         o = dropout(tanh(softmax(keys @ h) @ values + weight_combine @ h))
 
     Rows may come in any order, and may be empty. A row without keys has a context of zero. Under
-    autocast the tensors are cast as for a matrix product.
+    autocast the tensors are cast as for a matmul.
 
     Args:
         inputs: B rows over `[target tokens, E]`.

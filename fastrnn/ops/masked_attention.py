@@ -38,7 +38,7 @@ def masked_attention(
     """`softmax(scale * query @ key.T) @ value` for each row of a batch, leaving out padding.
 
     Padding is never read, and gets zero weight and zero gradient. A row without a real key gives
-    zeros. Under autocast the inputs are cast as for a matrix product.
+    zeros. Under autocast the inputs are cast as for a matmul.
 
     Args:
         query: `[B, D]`, `[B, Q, D]`, or a `Ragged` of B rows over `[tokens, D]`.

@@ -16,7 +16,7 @@ import fastrnn
 from fastrnn import Ragged, _backend
 from fastrnn._comparison import placed, results_and_gradients
 from fastrnn._torch_internals import facts_for_native_code
-from tests.support import ROOT
+from tests.support import ROOT, THOROUGH
 from tests.support.calls import CORE, Recorder, assert_agree, recorded_calls
 from tests.support.libraries import using_cpu
 
@@ -158,6 +158,21 @@ def test_a_boxed_kernel_names_a_bad_value():
         op(*arguments)  # Not the overload, so straight to the dispatcher.
     with torch.profiler.profile(), pytest.raises(ValueError, match=r"lengths\[1\] is 7"):
         op.default(*arguments)
+
+
+@pytest.mark.compile
+@pytest.mark.skipif(not THOROUGH, reason="slow: `make release` runs it")
+@torch.no_grad()
+def test_aotinductor_calls_no_python(tmp_path):
+    module, x = fastrnn.GRU(3, 4).eval(), torch.randn(5, 2, 3)
+    program, path = torch.export.export(module, (x,)), str(tmp_path / "gru.pt2")
+    compiled = torch._inductor.aoti_load_package(
+        torch._inductor.aoti_compile_and_package(program, package_path=path)
+    )
+    with python_calls() as calls:
+        actual = compiled(x)
+    assert not calls
+    torch.testing.assert_close(actual, module(x))
 
 
 @pytest.mark.compile

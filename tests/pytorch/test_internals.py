@@ -20,6 +20,7 @@ TESTED_ELSEWHERE = {
     "break_graph": "tests/rnn: a list of lengths under torch.compile",
     "FunctionalTensor": "test_private_indices.py: compiled graphs copy their indices",
     "FunctionalTensorMode": "test_boundary.py: a compiled graph calls no Python",
+    "compiling_ahead_of_time": "test_boundary.py: AOTInductor calls no Python",
     "current_stream": "every GPU test of the vocabulary loss",
 }
 

@@ -41,7 +41,7 @@ class Backend:
             with host_as_gpu(), emulate():
                 yield self
         elif self.name == "cuda":
-            assert _backend.obstacle(self.device, needs_cuda_build=True) is None
+            assert _backend.reason_unavailable(self.device, needs_cuda_build=True) is None
             yield self
         else:
             name = self.name.removeprefix("cpu-")
