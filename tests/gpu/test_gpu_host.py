@@ -27,7 +27,7 @@ LIMITS = {
     "cross_entropy_over_beam": (7, 9, 21),
     "vocab_cross_entropy": (5, 14, 14),
     "translator, 20 steps": (153, 41, 76),
-    "reader": (72, 134, 215),
+    "reader": (72, 133, 215),
 }
 
 

@@ -17,24 +17,19 @@ from fastrnn import _selftest
 from fastrnn._worker import Worker, WorkerError
 from tests.support import ROOT
 from tests.support.backends import HAS_GPU
-from tests.support.faults import FAULT, crash, fault, hang, use_the_device
+from tests.support.faults import FAULT, crash, fault, hang, items_then, use_the_device
 
 
-def items_then(failure):
-    yield from (1, 2)
-    failure()
-
-
-@pytest.mark.parametrize(("failure", "cause"), [(fault, FAULT), (crash, "Killed"), (hang, "hung")])
-def test_a_worker_delivers_what_came_before_a_failure_and_then_starts_afresh(failure, cause):
-    items = []
+def test_a_worker_delivers_what_came_before_a_failure_and_then_starts_afresh():
     with Worker(None) as worker:
-        worker.call(use_the_device)  # Imports this file, which may be slow.
-        worker.seconds = 5 if failure is hang else None
-        with pytest.raises(WorkerError, match=cause):
-            items.extend(worker.stream(items_then, failure))
-        worker.seconds = None
-        assert (items, worker.call(use_the_device)) == ([1, 2], None)
+        worker.call(use_the_device)
+        for failure, cause in ((fault, FAULT), (crash, "Killed"), (hang, "hung")):
+            items = []
+            worker.seconds = 3 if failure is hang else None
+            with pytest.raises(WorkerError, match=cause):
+                items.extend(worker.stream(items_then, failure))
+            worker.seconds = None
+            assert (items, worker.call(use_the_device)) == ([1, 2], None)
 
 
 def error_with_a_fault(name, dtype, device):

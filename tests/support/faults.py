@@ -35,3 +35,8 @@ def crash():
 
 def hang():
     threading.Event().wait()
+
+
+def items_then(failure):
+    yield from (1, 2)
+    failure()
