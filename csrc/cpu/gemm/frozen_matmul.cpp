@@ -2,6 +2,7 @@
 #include "cpu/gemm/frozen_matmul.h"
 
 #include <array>
+#include <bit>
 
 #include "common/args.h"
 #include "cpu/gemm/frozen_dots.h"
@@ -10,11 +11,16 @@ namespace fastrnn {
 namespace {
 
 constexpr int kStripVectors = kStrip / kLanes, kPanelStrips = 4;
-constexpr int kSums = kRegisters * 3 / 4;  // The registers that hold a tile.
-constexpr int kMostRows = std::min(kSums / kStripVectors, kLanes == 4 ? 5 : 6);
+constexpr int kMostRows = kLanes == 4 ? 5 : 6;
 
+template <class Dot>
+constexpr int most_rows() {
+  return std::min(Dot::kSums / kStripVectors, kMostRows);
+}
+
+template <class Dot>
 constexpr int most_strips(int rows) {
-  return std::clamp(kSums / (rows * kStripVectors), 1, kPanelStrips);
+  return std::bit_floor(unsigned(std::clamp(Dot::kSums / (rows * kStripVectors), 1, kPanelStrips)));
 }
 
 // a * b, rounded. The compiler would fuse it with a later addition in some places and not others.
@@ -41,7 +47,7 @@ struct Panel {
 template <class Dot, int Rows, int Strips>
 void multiply_tile(const Term* terms, const Panel& panel) {
   using Sum = typename Dot::Sum;
-  constexpr int kVectors = Strips * kStripVectors;
+  constexpr int kVectors = Strips * kStripVectors, kWords = Dot::kRowWords;
   const int64_t stride = panel.stride, ahead_step = panel.ahead_step;
   const auto vector = [=](const float* line, int j) __attribute__((always_inline)) {
     return load(line + j / kStripVectors * stride + j % kStripVectors * kLanes);
@@ -53,13 +59,16 @@ void multiply_tile(const Term* terms, const Panel& panel) {
     Sum first{};
     if constexpr (Dot::kZeroPoint) first = Sum(BitsVec(vector(panel.data, j)) * -Dot::kZeroPoint);
 #pragma GCC unroll 8
-    for (int i = 0; i < Rows; ++i) sums[i][j] = first;
+    for (int i = 0; i < Rows; ++i) {
+      sums[i][j] = first;
+      if constexpr (Dot::kLosesNegatives) sums[i][j] += terms[i].negatives;
+    }
   }
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) rows[i] = terms[i].words;
 
   const float *line = panel.data + header_lines(Dot::kFormat) * kStrip, *ahead = panel.ahead;
-  for (int64_t k = 0, end = panel.lines * Dot::kParts; k != end; k += Dot::kParts, line += kStrip) {
+  for (int64_t k = 0, end = panel.lines * kWords; k != end; k += kWords, line += kStrip) {
     if constexpr (Rows > 2) {
       __builtin_prefetch(ahead, 0, 2);
       ahead += ahead_step;
@@ -73,7 +82,7 @@ void multiply_tile(const Term* terms, const Panel& panel) {
 #pragma GCC unroll 8
         for (int inner = 0; inner < (kTall ? kVectors : Rows); ++inner) {
           const int i = kTall ? outer : inner, j = kTall ? inner : outer;
-          sums[i][j] = Dot::add(sums[i][j], splat(rows[i][k + p]), Dot::part(vector(line, j), p));
+          sums[i][j] = Dot::add(sums[i][j], rows[i] + k + p, Dot::part(vector(line, j), p));
         }
       }
       // Keeps the compiler from holding the words for the next part, which would spill sums.
@@ -104,79 +113,108 @@ void multiply_tile(const Term* terms, const Panel& panel) {
 // The room for one term: an odd number of cache lines, so that rows do not share cache sets.
 template <class Dot>
 int64_t row_words(int64_t depth) {
-  return (ceil_div(weight_lines(Dot::kFormat, depth) * Dot::kParts, kStrip) | 1) * kStrip;
+  return (ceil_div(weight_lines(Dot::kFormat, depth) * Dot::kRowWords, kStrip) | 1) * kStrip;
+}
+
+// Writes the whole numbers entries(k) as a term's words. Returns the sum of their magnitudes.
+template <class Dot, class Entries>
+FASTRNN_INLINE int32_t put_term(Term& term, float* words, int64_t depth, Entries entries) {
+  BitsVec sizes{}, total{};  // Unsigned, since a row with NaN overflows them.
+  for (int64_t k = 0; k < depth; k += kLanes) {
+    const Vec values = entries(k);
+    const BitsVec whole = BitsVec(__builtin_convertvector(values, IntVec));
+    Dot::put(words, k, values);
+    sizes += IntVec(whole) < 0 ? -whole : whole, total += whole;
+  }
+  const auto sum = [](BitsVec v) {
+    return bit_cast<int32_t>(
+        reduce(Vec(v), [](Vec a, Vec b) { return Vec(BitsVec(a) + BitsVec(b)); }));
+  };
+  if constexpr (Dot::kLosesNegatives) term.negatives = sum((sizes - total) >> 1);
+  return sum(sizes);
+}
+
+template <class Dot, class T>
+FASTRNN_INLINE int quantise_row(const FrozenMatrix& matrix, const T* row, float* words,
+                                Term* terms) {
+  constexpr float kTiny = 0x1p-100f, kRounder = 0x1.8p23f, kFiner = 254;
+  constexpr int kWidestRange = 12;
+  const int64_t depth = matrix.depth;
+  // As integers, NaN is the largest of all. It then reaches every result through the scale.
+  const auto larger = [](Vec a, Vec b) {
+    return Vec(IntVec(a) > IntVec(b) ? IntVec(a) : IntVec(b));
+  };
+  Vec peaks = splat(kTiny);
+  for (int64_t k = 0; k < depth; k += kLanes) {
+    peaks = larger(peaks, Vec(IntVec(load(row + k, depth - k)) & 0x7fffffff));
+  }
+  const float peak = reduce(peaks, larger), inverse = 127 / peak;
+  const auto rounded = [](Vec v) { return v + kRounder - kRounder; };
+  const auto steps = [=](int64_t k) { return product(load(row + k, depth - k), inverse); };
+  terms[0].scale = peak / 127 + (peak - peak);  // Infinity becomes NaN too.
+  const int64_t total =
+      put_term<Dot>(terms[0], words, depth, [=](int64_t k) { return rounded(steps(k)); });
+  if (!(peak > (matrix.raw ? kTiny : 1)) || total * kWidestRange >= 127 * depth) return 1;
+  words += row_words<Dot>(depth);
+  terms[1] = {words, terms[0].scale / kFiner, 0, terms[0].out, terms[0].out};
+  put_term<Dot>(terms[1], words, depth,
+                [=](int64_t k) { return rounded(product(steps(k) - rounded(steps(k)), kFiner)); });
+  return 2;
 }
 
 // Completes terms[0], whose words go to `words`, and returns the number of terms.
 template <class Dot>
 int round_row(const FrozenMatrix& matrix, Elements row, float* words, Term* terms) {
-  const int64_t depth = matrix.depth;
-  if constexpr (Dot::kFormat != WeightFormat::kInt8) {
-    if (Dot::kFormat == WeightFormat::kFloat32 && row.bytes(1) == sizeof(float)) {
-      terms->words = row.as<float>();
+  return row.visit([&, depth = matrix.depth]<class T>(const T* entries) {
+    if constexpr (Dot::kFormat == WeightFormat::kInt8) {
+      return quantise_row<Dot>(matrix, entries, words, terms);
+    } else if constexpr (Dot::kFormat == WeightFormat::kFloat32 && std::is_same_v<T, float>) {
+      terms->words = entries;
     } else {
-      for (int64_t k = 0; k < depth; k += kLanes) Dot::put(words, k, load(row + k, depth - k));
+      for (int64_t k = 0; k < depth; k += kLanes) Dot::put(words, k, load(entries + k, depth - k));
     }
     return 1;
-  } else {
-    constexpr float kTiny = 0x1p-100f, kRounder = 0x1.8p23f, kWidestRange = 12, kFiner = 254;
-    const auto magnitude = [](Vec v) { return IntVec(v) & 0x7fffffff; };
-    // As integers, NaN is the largest of all. It then reaches every result through the scale.
-    const auto larger = [](Vec a, Vec b) { return IntVec(a) > IntVec(b) ? a : b; };
-    Vec peaks = splat(kTiny);
-    for (int64_t k = 0; k < depth; k += kLanes) {
-      peaks = larger(peaks, Vec(magnitude(load(row + k, depth - k))));
-    }
-    const float peak = reduce(peaks, larger), inverse = 127 / peak;
-    terms[0].scale = peak / 127;
-    Vec total{};
-    for (int64_t k = 0; k < depth; k += kLanes) {
-      const Vec whole = product(load(row + k, depth - k), inverse) + kRounder - kRounder;
-      Dot::put(words, k, whole);
-      total += Vec(magnitude(whole));
-    }
-    if (!(peak > (matrix.raw ? kTiny : 1))) return 1;
-    if (sum(total) * kWidestRange >= 127 * depth) return 1;
-    words += row_words<Dot>(depth);
-    terms[1] = {words, terms[0].scale / kFiner, terms[0].out, terms[0].out};
-    for (int64_t k = 0; k < depth; k += kLanes) {
-      const Vec steps = product(load(row + k, depth - k), inverse);
-      const Vec lost = steps - (steps + kRounder - kRounder);
-      Dot::put(words, k, product(lost, kFiner) + kRounder - kRounder);
-    }
-    return 2;
-  }
+  });
 }
 
 // What a matmul needs of a dot.
 struct Routines {
   int (*round_row)(const FrozenMatrix&, Elements, float*, Term*);
   int64_t (*row_words)(int64_t);
-  std::array<void (*)(const Term*, const Panel&), kMostRows * kPanelStrips> tiles;
+  int most_rows;
+  struct Tile {
+    void (*multiply)(const Term*, const Panel&);
+    int strips;
+  };
+  std::array<Tile, kMostRows * kPanelStrips> tiles;  // By rows, and then by the strips that remain.
 };
+
+template <class Dot, int Index>
+constexpr Routines::Tile tile_at() {
+  constexpr int rows = std::min(Index / kPanelStrips + 1, most_rows<Dot>());
+  constexpr int strips = std::min(Index % kPanelStrips + 1, most_strips<Dot>(rows));
+  return {multiply_tile<Dot, rows, strips>, strips};
+}
 
 template <class Dot>
 constexpr Routines kRoutines = []<int... I>(std::integer_sequence<int, I...>) {
-  constexpr int n = kPanelStrips;
-  return Routines{round_row<Dot>,
-                  row_words<Dot>,
-                  {multiply_tile<Dot, I / n + 1, std::min(I % n + 1, most_strips(I / n + 1))>...}};
+  return Routines{round_row<Dot>, row_words<Dot>, most_rows<Dot>(), {tile_at<Dot, I>()...}};
 }(std::make_integer_sequence<int, kMostRows * kPanelStrips>{});
 
 using Choice = std::array<const Routines*, 3>;  // By format.
 
-template <class Native, class Widened>
+template <class Native, class Plain>
 const Routines* choose(bool native) {
-  if constexpr (std::is_base_of_v<Widened, Native>) {
-    return &kRoutines<Widened>;
+  if constexpr (std::is_base_of_v<Plain, Native>) {
+    return &kRoutines<Plain>;
   } else {
-    return native && Native::available() ? &kRoutines<Native> : &kRoutines<Widened>;
+    return native && Native::available() ? &kRoutines<Native> : &kRoutines<Plain>;
   }
 }
 
 Choice choose_all(bool native) {
   return {&kRoutines<Float32Dot>, choose<NativeBFloat16Dot, WidenedBFloat16Dot>(native),
-          choose<NativeInt8Dot, WidenedInt8Dot>(native)};
+          choose<NativeInt8Dot, PlainInt8Dot>(native)};
 }
 
 Choice& chosen() {
@@ -187,8 +225,8 @@ Choice& chosen() {
 // For tests: with `native` false, this build runs as on a processor without dot instructions.
 // Returns a bit for each format that now uses one.
 FASTRNN_KERNEL(choose_frozen_dots) {
-  const Choice now = chosen() = choose_all(args["native"]), widened = choose_all(false);
-  return (now[1] != widened[1]) << 1 | (now[2] != widened[2]) << 2;
+  const Choice now = chosen() = choose_all(args["native"]), plain = choose_all(false);
+  return (now[1] != plain[1]) << 1 | (now[2] != plain[2]) << 2;
 }
 
 }  // namespace
@@ -196,7 +234,7 @@ FASTRNN_KERNEL(choose_frozen_dots) {
 void FrozenMatmul::add_row(const FrozenMatrix& matrix, Elements row, float* out,
                            const float* addend) {
   const Routines& routines = *chosen()[int(matrix.format)];
-  terms_[count_] = {words_ + used_, 1, out, addend};
+  terms_[count_] = {words_ + used_, 1, 0, out, addend};
   const int terms = routines.round_row(matrix, row, words_ + used_, terms_ + count_);
   count_ += terms;
   used_ += terms * routines.row_words(matrix.depth);
@@ -209,16 +247,16 @@ void FrozenMatmul::multiply(const FrozenMatrix& matrix, Range columns, bool desc
   const int64_t lines = weight_lines(matrix.format, matrix.depth);
   const float* data = matrix.data + columns.begin / kStrip * stride;
   // Tiles differ in height by one at most.
-  const int tiles = ceil_div(count_, kMostRows), low = count_ / std::max(tiles, 1);
+  const int tiles = ceil_div(count_, routines.most_rows), low = count_ / std::max(tiles, 1);
   for (int64_t p = 0; p < panels; ++p) {
     const int64_t first = (descending ? panels - 1 - p : p) * kPanelStrips;
     const int64_t end = std::min(first + kPanelStrips, strips);
     const int64_t next = first + (descending ? -kPanelStrips : kPanelStrips);
     for (int tile = 0, row = 0; tile < tiles; ++tile) {
-      const int rows = low + (tile < count_ - low * tiles), most = most_strips(rows);
+      const int rows = low + (tile < count_ - low * tiles);
       // The first few tiles each fetch a strip of the next panel, which may be in main memory.
       bool fetches = tiles > 1 && tile < kPanelStrips && next >= 0 && next + tile < strips;
-      for (int64_t strip = first; strip < end; strip += most, fetches = false) {
+      for (int64_t strip = first; strip < end; fetches = false) {
         const Panel panel{data + strip * stride,
                           stride,
                           lines,
@@ -226,8 +264,9 @@ void FrozenMatmul::multiply(const FrozenMatrix& matrix, Range columns, bool desc
                           columns.size() - strip * kStrip,
                           data + (fetches ? next + tile : strip) * stride,
                           fetches ? kStrip : 0};
-        const int count = std::min<int64_t>(most, end - strip);
-        routines.tiles[(rows - 1) * kPanelStrips + count - 1](terms_ + row, panel);
+        const Routines::Tile& routine = routines.tiles[(rows - 1) * kPanelStrips + end - strip - 1];
+        routine.multiply(terms_ + row, panel);
+        strip += routine.strips;
       }
       row += rows;
     }

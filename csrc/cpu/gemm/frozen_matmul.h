@@ -26,6 +26,7 @@ struct FrozenMatrix {
 struct Term {
   const float* words;
   float scale;
+  int32_t negatives;  // The total size of its negative entries, if the dot needs that.
   float* out;
   const float* addend;  // May be `out`, or null.
 };

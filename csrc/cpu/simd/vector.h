@@ -87,10 +87,14 @@ FASTRNN_INLINE void store(float* to, Vec v) {
   *reinterpret_cast<Unaligned*>(to) = v;
 }
 
-FASTRNN_INLINE void store(BFloat16* to, Vec v) {
+// Each lane, rounded to bfloat16, in its low half.
+FASTRNN_INLINE BitsVec bfloat16_bits(Vec v) {
   const BitsVec bits = BitsVec(v);
-  const BitsVec rounded = v != v ? BitsVec{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  const HalfVec halves = __builtin_convertvector(rounded, HalfVec);
+  return v != v ? BitsVec{} + 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+FASTRNN_INLINE void store(BFloat16* to, Vec v) {
+  const HalfVec halves = __builtin_convertvector(bfloat16_bits(v), HalfVec);
   memcpy(to, &halves, sizeof halves);
 }
 

@@ -201,7 +201,7 @@ def _step(
         found = _step(cell, x[None], [state[None] for state in states], frozen, like)
         return [state[0] for state in found]
     h0, c0 = (*states, None, None)[:2]
-    return _call(FrozenStack(x, h0, c0, None, None, None, None, None, False, True, *frozen), like)  # type: ignore[arg-type]
+    return _call(FrozenStack(x, h0, c0, None, None, None, None, None, False, True, *frozen), like)
 
 
 def _sequences(
