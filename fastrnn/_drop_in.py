@@ -134,7 +134,7 @@ def _wants_flat_weights(module: DropInLayers) -> bool:
 def record_as_leaf(module: DropIn, input: Proxy, *args: Any, **kwargs: Any) -> Any:
     """Under `torch.fx.symbolic_trace`, records one call of the module, as for torch's own."""
     tracer: Any = input.tracer
-    plain = any(type(module).forward is ours.forward for ours in REPLACEMENTS.values())
+    plain = type(module).forward.__module__.startswith("fastrnn.modules.")
     # The tracer has already run the hooks and a subclass's `forward`. The call would repeat them.
     if not plain or module is tracer.root or module._forward_hooks or module._forward_pre_hooks:
         raise torch.fx.proxy.TraceError(
