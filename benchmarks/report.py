@@ -101,13 +101,15 @@ def check_replaceable(path: Path) -> None:
     raise ValueError("it exists and does not hold fastrnn's results; remove it or choose another")
 
 
+def rounded_json(value: Any, indent: int | None = None) -> str:
+    """With four significant digits."""
+    rounded = json.loads(json.dumps(value), parse_float=lambda x: float(f"{float(x):.4g}"))
+    return json.dumps(rounded, indent=indent)
+
+
 def write_json(path: Path, machine: dict[str, Any], rows: list[Row], notes: list[str]) -> None:
-    """With a line for each row, and four significant digits. `notes` say what is missing."""
-
-    def text(value: Any) -> str:
-        exact = json.dumps(value)
-        return json.dumps(json.loads(exact, parse_float=lambda x: float(f"{float(x):.4g}")))
-
+    """With a line for each row. `notes` say what is missing."""
+    text = rounded_json
     lines = ",\n".join(
         text({_STORED_AS.get(k, k): v for k, v in asdict(row).items()}) for row in rows
     )

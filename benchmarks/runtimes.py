@@ -57,9 +57,10 @@ def _in_torch(module: nn.RNNBase, x: Tensor, states: list[Tensor]) -> Iterator[W
         frozen = fastrnn.freeze(module, getattr(torch, precision))
         yield Way(OURS, precision, partial(frozen, x), hx, weight_bytes(frozen))
     yield Way("torch", "float32", partial(module, x), hx, weight_bytes(module))
-    narrow = copy.deepcopy(module).bfloat16()
-    narrow_hx = _as_hx([state.bfloat16() for state in states])
-    yield Way("torch", "bfloat16", partial(narrow, x.bfloat16()), narrow_hx, weight_bytes(narrow))
+    if torch.ops.mkldnn._is_mkldnn_bf16_supported():  # Otherwise it is many times slower.
+        narrow = copy.deepcopy(module).bfloat16()
+        first = _as_hx([state.bfloat16() for state in states])
+        yield Way("torch", "bfloat16", partial(narrow, x.bfloat16()), first, weight_bytes(narrow))
     if find_spec("torch.ao.quantization"):  # It is deprecated.
         quantise = import_module("torch.ao.quantization").quantize_dynamic
         yield Way("torch", "int8", partial(quantise(nn.Sequential(module))[0], x), hx)
@@ -143,5 +144,10 @@ def ways(module: nn.RNNBase, x: Tensor, states: list[Tensor]) -> list[Way]:
         if isinstance(module, nn.LSTM):
             found.append(_in_onnx_runtime(quantised_onnx(model), "int8", *arrays))
     if find_spec("openvino"):
-        found += [_in_openvino(model, precision, *arrays) for precision in PRECISIONS[:2]]
+        found.append(_in_openvino(model, "float32", *arrays))
+        # Without such instructions it would quietly run in float32.
+        if "BF16" in import_module("openvino").Core().get_property(
+            "CPU", "OPTIMIZATION_CAPABILITIES"
+        ):
+            found.append(_in_openvino(model, "bfloat16", *arrays))
     return found

@@ -7,7 +7,6 @@ Each format is scored against the fastest baseline at that precision or a wider 
 models join when what `benchmarks.speech` needs is installed.
 """
 
-import json
 import random
 import re
 import statistics
@@ -15,7 +14,7 @@ import sys
 import time
 import warnings
 from argparse import ArgumentParser
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
@@ -29,14 +28,19 @@ from torch import Tensor, nn
 import fastrnn
 from benchmarks import runtimes, speech
 from benchmarks.measure import machine_rates, race, warm_up
-from benchmarks.report import describe_machine
+from benchmarks.report import check_replaceable, describe_machine, rounded_json
 from benchmarks.runtimes import OURS, PRECISIONS, Way
+from benchmarks.serving_tables import Record, print_tables, rival
+from fastrnn.models import GNR, NMT
+from fastrnn.models.files import read_lines
+from fastrnn.models.flaws import Flaws
+from fastrnn.models.gnr.options import Search
+from fastrnn.models.gnr.squad import read_squad
+from fastrnn.models.gnr.task import answerable
 
 _CPU = torch.device("cpu")
-# Of an output, against torch in float32. Outputs lie within [-1, 1].
+# Of our outputs, against torch in float32. They lie within [-1, 1]. A baseline's is only reported.
 _MOST_ERROR = {"float32": 1e-4, "bfloat16": 0.03, "int8": 0.1}
-
-Record = dict[str, Any]
 
 
 class Shape(NamedTuple):
@@ -103,12 +107,6 @@ def latency(step: Callable[[Any], tuple[Any, Any]], state: Any, seconds: float) 
     return [percentiles[49], percentiles[98]]
 
 
-def _rival(seconds: dict[str, float], precision: str) -> str:
-    allowed = PRECISIONS[: PRECISIONS.index(precision) + 1]
-    names = [name for name in seconds if name.endswith(allowed) and not name.startswith(OURS)]
-    return min(names, key=seconds.__getitem__)
-
-
 def measure(shape: Shape, seconds: float) -> Record:
     torch.manual_seed(0)
     module = getattr(nn, shape.cell)(*shape[1:4], bidirectional=shape.directions == 2).eval()
@@ -130,9 +128,10 @@ def measure(shape: Shape, seconds: float) -> Record:
     timings = race(jobs, _CPU, seconds, apart if torch.get_num_threads() > 1 else ())
     found = {name: timing.seconds for name, timing in timings.items()}
     record = {"shape": str(shape), "threads": torch.get_num_threads(), "seconds": found}
+    record["public"] = shape in SHAPES
     record |= {"errors": errors, "bytes": {name: way.weight_bytes for name, way in ways.items()}}
     if shape.steps == 1 and shape.batch == 1 and shape in SHAPES and torch.get_num_threads() == 1:
-        names = [name for p in PRECISIONS for name in (f"{OURS} {p}", _rival(found, p))]
+        names = [name for p in PRECISIONS for name in (f"{OURS} {p}", rival(found, p))]
         record["latency"] = {
             name: latency(ways[name].step, ways[name].state, seconds)
             for name in dict.fromkeys(names)
@@ -196,77 +195,41 @@ def voice_detector(data: Path, recordings: list[Tensor], seconds: float) -> Reco
     }
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
-    print()
+def _by_precision(
+    model: nn.Module, job: Callable[[Any], Any], items: int, seconds: float
+) -> Record:
+    """The items a second of `job(model)`, as it is and frozen."""
+    ways = {"not frozen": model} | {p: fastrnn.freeze(model, getattr(torch, p)) for p in PRECISIONS}
+    timings = race({name: partial(job, way) for name, way in ways.items()}, _CPU, seconds)
+    return {name: items / timing.seconds for name, timing in timings.items()}
 
 
-def _micros(seconds: float) -> str:
-    return f"{seconds * 1e6:,.{int(seconds < 1e-4)}f}"
-
-
-def _gain(row: Record, precision: str) -> float:
-    seconds = row["seconds"]
-    return seconds[_rival(seconds, precision)] / seconds[f"{OURS} {precision}"]
-
-
-def _scored(row: Record, precision: str) -> str:
-    runtime, _, used = _rival(row["seconds"], precision).rpartition(" ")
-    rival = runtime if used == precision else f"{runtime} {used}"
-    return (
-        f"{_micros(row['seconds'][f'{OURS} {precision}'])} ({_gain(row, precision):.2f}x {rival})"
-    )
-
-
-def _summary(rows: list[Record], precision: str) -> str:
-    gains = [_gain(row, precision) for row in rows]
-    return f"{statistics.geometric_mean(gains):.2f}x ({min(gains):.2f}x)"
-
-
-def print_tables(results: Record) -> None:
-    rows, known = results["rows"], set(map(str, SHAPES))
-    counts = sorted({row["threads"] for row in rows})
-    groups = {
-        (kind, threads): group
-        for threads in counts
-        for kind, public in (("Public", True), ("Random", False))
-        if (group := [r for r in rows if (r["threads"], r["shape"] in known) == (threads, public)])
+def translator(folder: Path, source: Path, seconds: float) -> Record:
+    model = NMT.load(folder)
+    text = [t for t in map(model.vocab.tokenizer.split_source, read_lines(source)) if t][:300]
+    few = text[:50]
+    return {
+        "Translator, sentences in batches": _by_precision(
+            model, lambda way: way.translate(text, n_best=1), len(text), seconds
+        ),
+        "Translator, one sentence at a time": _by_precision(
+            model, lambda way: [way.translate([s], n_best=1) for s in few], len(few), seconds
+        ),
     }
-    _table(
-        ["Shapes", "Threads", *PRECISIONS],
-        [[*key, *(_summary(group, p) for p in PRECISIONS)] for key, group in groups.items()],
+
+
+def reader(folder: Path, file: Path, seconds: float) -> Record:
+    model, questions = GNR.load(folder), answerable(read_squad(file, Flaws(), ids=False))[:500]
+    pairs = list(model.encode((question.text, question.passage) for question in questions))
+    rates = _by_precision(
+        model, lambda way: list(way.answer_encoded(pairs, Search(), 1)), len(pairs), seconds
     )
-    for threads in counts:
-        own = [row for row in rows if row["threads"] == threads]
-        _table(
-            [f"µs on {threads} thread{'s' * (threads > 1)}", *PRECISIONS],
-            [[row["shape"], *(_scored(row, p) for p in PRECISIONS)] for row in own],
-        )
-    _table(
-        ["Streaming step", "Runtime", "Median, µs", "99th percentile, µs", "Weights, KiB"],
-        [
-            [row["shape"], name, *map(_micros, times), f"{size / 1024:,.0f}" if size else ""]
-            for row in rows
-            for name, times in row.get("latency", {}).items()
-            for size in [row["bytes"][name]]
-        ],
-    )
-    if found := results.get("speaker encoder"):
-        _table(
-            ["Resemblyzer", "Least cosine", "µs a window"],
-            [[name, f"{r['cosine']:.4f}", _micros(r["seconds"])] for name, r in found.items()],
-        )
-    if found := results.get("voice detector"):
-        _table(
-            ["Silero VAD", "Largest change", "Median, µs", "99th percentile, µs"],
-            [[name, f"{r['error']:.4f}", *map(_micros, r["latency"])] for name, r in found.items()],
-        )
+    return {"Reader, questions in batches": rates}
 
 
 @torch.no_grad()
-def main() -> None:
-    parser = ArgumentParser(description=__doc__)
+def main(argv: list[str] | None = None) -> None:
+    parser = ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
     add = parser.add_argument
     add("--only", default="", metavar="REGEX", help="the shapes and models whose names match")
     add("--threads", type=int, nargs="+", default=sorted({1, torch.get_num_threads()}))
@@ -274,8 +237,17 @@ def main() -> None:
     add("--seed", type=int, default=0, help="of the random shapes")
     add("--seconds", type=float, default=0.5, help="the least time for each race")
     add("--speech", type=Path, default=speech.SPEECH, metavar="DIR", help="of 16 kHz recordings")
+    add(
+        "--translator", type=Path, nargs=2, metavar=("DIR", "F"), help="a checkpoint, and sentences"
+    )
+    add("--reader", type=Path, nargs=2, metavar=("DIR", "F"), help="a checkpoint, and SQuAD JSON")
     add("--json", type=Path, metavar="F", help="also write the results here")
-    args, wanted = parser.parse_args(), lambda name: re.search(args.only, str(name))
+    args, wanted = parser.parse_args(argv), lambda name: re.search(args.only, str(name))
+    try:
+        if args.json:
+            check_replaceable(args.json)
+    except ValueError as error:
+        parser.error(f"--json {args.json}: {error}")
 
     machine = describe_machine(_CPU, torch.float32, machine_rates(_CPU, torch.float32))
     results: Record = {"machine": machine, "rows": []}
@@ -291,12 +263,15 @@ def main() -> None:
         ("speaker encoder", speaker_encoder, speech.package_file("resemblyzer", "pretrained.pt")),
         ("voice detector", voice_detector, speech.package_file("silero_vad", "data")),
     ):
-        if not (path and recordings):
-            print(f"The {name} is left out: see benchmarks/speech.py", file=sys.stderr)
-        elif wanted(name):
+        if path and recordings and wanted(name):
             results[name] = run(path, recordings, args.seconds)
+        elif wanted(name):
+            print(f"The {name} is left out: see benchmarks/speech.py", file=sys.stderr)
+    for time_model, paths in ((translator, args.translator), (reader, args.reader)):
+        if paths:
+            results.setdefault("models", {}).update(time_model(paths[0], paths[1], args.seconds))
     if args.json:
-        args.json.write_text(json.dumps(results) + "\n")
+        args.json.write_text(rounded_json(results, indent=1) + "\n")
     print_tables(results)
 
 

@@ -201,6 +201,11 @@ def test_it_exports(strict):
         loaded(x.requires_grad_()).sum().backward()
 
 
+def test_fx_records_one_call():
+    frozen, x = fastrnn.freeze(Tagger(), torch.int8), torch.randn(4, 2, 3)
+    same(torch.fx.symbolic_trace(frozen)(x), frozen(x))
+
+
 def test_it_counts_the_usual_flops():
     module, counts = fastrnn.LSTM(5, 6, 2, proj_size=3, bidirectional=True), []
     for model in (module, fastrnn.freeze(module, torch.int8)):
