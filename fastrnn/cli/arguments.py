@@ -57,7 +57,7 @@ def add_precision(parser: ArgumentParser) -> None:
         "--precision",
         choices=["float32", "bfloat16", "int8"],
         default="float32",
-        help="of the weights: narrower is faster, and int8 needs a CPU (default: float32)",
+        help="of the weights; int8, the fastest, needs a CPU (default: float32)",
     )
 
 

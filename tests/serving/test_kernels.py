@@ -1,5 +1,7 @@
 """Each format's kernels against its reference, with and without dot instructions."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch import nn
@@ -9,6 +11,7 @@ from torch.testing import assert_close
 import fastrnn
 from fastrnn import _backend
 from fastrnn._comparison import tensors_in
+from fastrnn.reference import rnn as rnn_reference
 from tests.support.backends import CPU_BACKENDS, GPU_BACKEND, Backend
 from tests.support.translators import random_model, random_sentences
 
@@ -178,15 +181,24 @@ def test_a_frozen_translator_keeps_its_results_and_follows_a_checkpoint(tmp_path
         frozen.save(tmp_path)
 
 
-def test_a_gpu_runs_the_usual_kernels_and_refuses_int8():
-    module, x = nn.GRU(5, 8, 2).bfloat16().float(), torch.randn(3, 2, 5)
-    expected, backend = module(x), Backend(GPU_BACKEND)
-    frozen = [
-        fastrnn.freeze(module, dtype) for dtype in (torch.float32, torch.bfloat16, torch.int8)
-    ]
-    with backend.active():
-        for layer in frozen[:2]:
-            found = layer.to(backend.device)(x.to(backend.device))
-            assert_close(found, expected, check_device=False)
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.LSTMCell])
+def test_a_gpu_runs_the_usual_kernels_and_refuses_int8(kind):
+    layers = issubclass(kind, nn.RNNBase)
+    module = kind(5, 8, *[2] * layers).bfloat16().float()
+    x, backend = torch.randn(*[3] * layers, 2, 5), Backend(GPU_BACKEND)
+    options = {"lengths": [3, 1]} if layers else {}
+    *frozen, int8 = [fastrnn.freeze(module, f) for f in (torch.float32, torch.bfloat16, torch.int8)]
+    expected, x = frozen[0](x, **options), x.to(backend.device)
+    with backend.active(), patch.object(rnn_reference, "run_layer", side_effect=AssertionError):
+        for layer in frozen:
+            assert_close(layer.to(backend.device)(x, **options), expected, check_device=False)
         with pytest.raises(ValueError, match="int8 runs on CPU only"):
-            frozen[2].to(backend.device)(x.to(backend.device))
+            int8.to(backend.device)(x)
+
+
+def test_a_frozen_translator_searches_on_a_gpu():
+    model, sentences = random_model(6, 20).bfloat16().float().eval(), random_sentences([3, 1])
+    frozen = fastrnn.freeze(model, torch.bfloat16)
+    with Backend(GPU_BACKEND).active():
+        found, expected = (m.translate(sentences, 2, 3) for m in (frozen, model))
+    assert [[h.tokens for h in row] for row in found] == [[h.tokens for h in r] for r in expected]
