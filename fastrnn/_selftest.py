@@ -192,7 +192,7 @@ def _frozen_samples() -> Iterator[Sample]:
     yield sample("gru, float32", fastrnn.GRU(131, 70, bidirectional=True), torch.float32, x)
     dots = _backend.cpu_extension().choose_frozen_dots({"native": 1}) if _has_cpu_kernels() else 0
     for bit, format in enumerate(("bfloat16", "int8"), 1):
-        name = f"LSTMCell, {format}, {'dot' if dots >> bit & 1 else 'no dot'} instruction"
+        name = f"cell, {format}, {'dot' if dots >> bit & 1 else 'no dot'} instruction"
         yield sample(name, fastrnn.LSTMCell(131, 70), getattr(torch, format), x[0], state)
 
 

@@ -13,7 +13,7 @@ from fastrnn import _backend, _selftest
 from fastrnn.cli import main
 from tests.support.libraries import configure, watching
 
-OPS = ["lstm", "gru", "rnn, relu", "projection", "RNNCell", "frozen LSTMCell, int8"]
+OPS = ["lstm", "gru", "rnn, relu", "projection", "RNNCell", "frozen cell, int8"]
 OPS += ["masked_softmax", "masked_attention", "kmax_seq_score", "sub_nested_seq"]
 
 
