@@ -64,16 +64,16 @@ def _in_steps(rows: Tensor) -> tuple[Tensor, Tensor]:
 def round_rows(x: Tensor, format: torch.dtype, raw: bool = False) -> Tensor:
     """Each row of `x` as it enters a matmul by a weight in `format`, whatever the other rows.
 
-    In int8 a row has its own scale. If its peak is over 12 times its mean magnitude, and over 1
-    unless it is `raw` input, what rounding lost is added as a second int8 term. NaN or infinity
-    makes the whole row NaN.
+    In int8 a row has its own scale. If its peak is over 12 times the mean magnitude of its nonzero
+    entries, and over 1 unless it is `raw` input, what rounding lost is added as a second int8 term.
+    NaN or infinity makes the whole row NaN.
     """
     if format != torch.int8:
         return x.to(format).to(x.dtype)
     rows = x.float()
     steps, scales = _in_steps(rows)
     whole, peaks = steps.round(), rows.abs().amax(-1, keepdim=True)
-    uneven = whole.abs().sum(-1, keepdim=True) * 12 < 127 * x.shape[-1]
+    uneven = whole.abs().sum(-1, keepdim=True) * 12 < 127 * (rows != 0).sum(-1, keepdim=True)
     wide = uneven & (peaks > (0 if raw else 1))
     second = ((steps - whole) * 254).round() / 254
     return ((whole + second * wide) * scales).to(x.dtype)

@@ -35,10 +35,10 @@ def test_packing_keeps_a_weight_to_half_a_step(format, shape, gates):
 
 
 def test_a_row_of_wide_range_gets_a_second_term():
-    x = torch.randn(2, 256)
-    x[1, 0] = 500
+    x = torch.randn(3, 256)
+    x[1, 0], x[2, 32:] = 500, 0  # Zeros do not widen a range.
     errors = (round_rows(x, torch.int8) - x).abs().amax(1) / x.abs().amax(1)
-    assert 1 / 300 < errors[0] <= 1 / 254
+    assert all(1 / 300 < error <= 1 / 254 for error in errors[::2])
     assert errors[1] <= 1.01 / 254**2
 
 

@@ -45,6 +45,7 @@ def assert_matches_reference(call, format):
 def padded(module):
     x = torch.randn(7, 5, module.input_size)
     x[2, :, 0] = 40  # Rows that take a second term.
+    x[3, :, 9:] = 0  # And sparse ones, which do not.
     return (x if module.batch_first else x.transpose(0, 1)), first_state(module, 7)
 
 

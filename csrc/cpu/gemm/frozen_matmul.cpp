@@ -116,6 +116,11 @@ int64_t row_words(int64_t depth) {
   return (ceil_div(weight_lines(Dot::kFormat, depth) * Dot::kRowWords, kStrip) | 1) * kStrip;
 }
 
+FASTRNN_INLINE int32_t sum_of(BitsVec v) {
+  const auto add = [](Vec a, Vec b) { return Vec(BitsVec(a) + BitsVec(b)); };
+  return bit_cast<int32_t>(reduce(Vec(v), add));
+}
+
 // Writes the whole numbers entries(k) as a term's words. Returns the sum of their magnitudes.
 template <class Dot, class Entries>
 FASTRNN_INLINE int32_t put_term(Term& term, float* words, int64_t depth, Entries entries) {
@@ -126,12 +131,8 @@ FASTRNN_INLINE int32_t put_term(Term& term, float* words, int64_t depth, Entries
     Dot::put(words, k, values);
     sizes += IntVec(whole) < 0 ? -whole : whole, total += whole;
   }
-  const auto sum = [](BitsVec v) {
-    return bit_cast<int32_t>(
-        reduce(Vec(v), [](Vec a, Vec b) { return Vec(BitsVec(a) + BitsVec(b)); }));
-  };
-  if constexpr (Dot::kLosesNegatives) term.negatives = sum((sizes - total) >> 1);
-  return sum(sizes);
+  if constexpr (Dot::kLosesNegatives) term.negatives = sum_of((sizes - total) >> 1);
+  return sum_of(sizes);
 }
 
 template <class Dot, class T>
@@ -145,8 +146,11 @@ FASTRNN_INLINE int quantise_row(const FrozenMatrix& matrix, const T* row, float*
     return Vec(IntVec(a) > IntVec(b) ? IntVec(a) : IntVec(b));
   };
   Vec peaks = splat(kTiny);
+  IntVec nonzero{};
   for (int64_t k = 0; k < depth; k += kLanes) {
-    peaks = larger(peaks, Vec(IntVec(load(row + k, depth - k)) & 0x7fffffff));
+    const IntVec sizes = IntVec(load(row + k, depth - k)) & 0x7fffffff;
+    peaks = larger(peaks, Vec(sizes));
+    nonzero -= sizes > 0;
   }
   const float peak = reduce(peaks, larger), inverse = 127 / peak;
   const auto rounded = [](Vec v) { return v + kRounder - kRounder; };
@@ -154,7 +158,8 @@ FASTRNN_INLINE int quantise_row(const FrozenMatrix& matrix, const T* row, float*
   terms[0].scale = peak / 127 + (peak - peak);  // Infinity becomes NaN too.
   const int64_t total =
       put_term<Dot>(terms[0], words, depth, [=](int64_t k) { return rounded(steps(k)); });
-  if (!(peak > (matrix.raw ? kTiny : 1)) || total * kWidestRange >= 127 * depth) return 1;
+  if (!(peak > (matrix.raw ? kTiny : 1))) return 1;
+  if (total * kWidestRange >= 127 * sum_of(BitsVec(nonzero))) return 1;
   words += row_words<Dot>(depth);
   terms[1] = {words, terms[0].scale / kFiner, 0, terms[0].out, terms[0].out};
   put_term<Dot>(terms[1], words, depth,
