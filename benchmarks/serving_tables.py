@@ -1,7 +1,7 @@
 """The Markdown tables of docs/serving.md, from the results of `benchmarks.serving`."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.runtimes import OURS, PRECISIONS
@@ -18,7 +18,9 @@ def rival(seconds: dict[str, float], precision: str) -> str:
     return min(names, key=seconds.__getitem__)
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    if not rows:
+        return
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |")
     print()
