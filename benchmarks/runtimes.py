@@ -3,7 +3,6 @@
 import copy
 import io
 import logging
-import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,8 +21,7 @@ import fastrnn
 PRECISIONS = ("float32", "bfloat16", "int8")  # From wide to narrow.
 OURS = "fastrnn"
 
-# Both baselines otherwise report their use over the network. OpenVINO does without this package.
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# OpenVINO otherwise reports its use over the network, and does without this package.
 sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
 

@@ -7,6 +7,7 @@ from fastrnn import _backend
 from tests.support.backends import CPU_BACKENDS, GPU_BACKEND, HAS_GPU, HOST_KERNELS, backend_fixture
 from tests.support.libraries import configure
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # Triton decides between interpreting and compiling once, when it is imported.
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")

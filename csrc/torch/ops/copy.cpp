@@ -1,5 +1,5 @@
-// The copies of lengths, offsets and masks that a backward pass reads. fastrnn/_saved_indices.py has
-// the schemas.
+// The copies of lengths, offsets and masks that a backward pass reads. fastrnn/_saved_indices.py
+// has the schemas.
 #include "torch/backend.h"
 #include "torch/call.h"
 

@@ -133,8 +133,8 @@ def _gradients(
 
 def _define(cell: Cell, name: str, capturable: bool) -> tuple[Op, Op]:
     def cpu_only(*args: Any) -> bool:
-        weights = args[_FIRST_WEIGHT]
-        return cell.cpu_only(has_projection(weights[: len(weights) // args[_DIRECTIONS]]))
+        weights, directions = args[_FIRST_WEIGHT], max(args[_DIRECTIONS], 1)  # Not checked yet.
+        return cell.cpu_only(has_projection(weights[: len(weights) // directions]))
 
     # Returns the gradients that `needs` marks among x, h0, c0, peepholes and the weights.
     backward = Op(

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
 from fastrnn import _backend
+from tests.support import THOROUGH
 from tests.support.libraries import host_as_gpu
 
 # The shared memory that one block may have, by compute capability. Triton lays it out alike for all
@@ -72,7 +73,7 @@ def main(name):
         patch.object(JITFunction, "run", compile_only),
         host_as_gpu(),
     ):
-        for dtype in _backend.KERNEL_DTYPES:
+        for dtype in _backend.KERNEL_DTYPES if THOROUGH else (torch.float32, torch.bfloat16):
             import_module(f"tests.support.triton_drivers.{name}").drive(dtype)
 
     # Before inlining, a kernel's source names every function that it calls.
