@@ -198,6 +198,11 @@ def prefers_torch(x: torch.Tensor, cpu_only: bool) -> bool:
     return (cpu_only and on_gpu(x)) or not has_kernels(x.device, x.dtype, True)
 
 
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether the CPU kernels multiply bfloat16 as it is, and so faster than float32."""
+    return _ready(torch.device("cpu"), False) and bool(cpu_extension().has_bfloat16_dot({}))
+
+
 def describe_choice(device: torch.device, dtype: torch.dtype) -> str:
     """Which code runs, in words, with the reason if it is not our kernels."""
     if device.type not in ("cpu", "cuda"):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fastrnn import _backend
+from tests.support import THOROUGH
 from tests.support.backends import CPU_BACKENDS, GPU_BACKEND, HAS_GPU, HOST_KERNELS, backend_fixture
 from tests.support.libraries import configure
 
@@ -21,6 +22,11 @@ def pytest_configure():
     configure()
     # The older switch, because torch.export reads it and raises if `fp32_precision` disagrees.
     torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not THOROUGH:
+        pytest.skip("slow: set FASTRNN_TEST_THOROUGH=1, as `make release` does")
 
 
 backend = backend_fixture(["reference", *CPU_BACKENDS, GPU_BACKEND])

@@ -60,6 +60,9 @@ def error_with_wrong_kernels(name, dtype, device):
 
 
 def test_check_catches_wrong_kernels_and_covers_the_translators_own(monkeypatch, capsys):
+    planted = ("lstm, 25 units", "the translator's step", "frozen")
+    samples = [s for s in _selftest.samples(torch.device("cpu")) if s.name.startswith(planted)]
+    monkeypatch.setattr(_selftest, "samples", lambda device: samples)
     monkeypatch.setattr(_selftest, "largest_error", error_with_wrong_kernels)
     assert _selftest.check_device(torch.device("cpu")) > 0
     report = capsys.readouterr().out

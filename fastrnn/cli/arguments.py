@@ -35,8 +35,8 @@ def add_options(parser: ArgumentParser, title: str, defaults: Options) -> None:
         group.add_argument(
             f"--{entry.name.replace('_', '-')}",
             default=default,
-            help=f"{entry.metadata['help']} (default: {default})",
-            **({"action": BooleanOptionalAction} if entry.type is bool else kind),
+            help=entry.metadata["help"] + f" (default: {default})" * (default is not None),
+            **({"action": BooleanOptionalAction} if entry.type in (bool, bool | None) else kind),
         )
 
 

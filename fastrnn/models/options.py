@@ -25,7 +25,7 @@ def rules_in(record: Mapping[str, Any]) -> int:
 
 
 def option(default: Any, help: str, low: float = 0, high: float = math.inf) -> Any:
-    """A field that holds a number from `low` to `high`, or a switch."""
+    """A field that holds a number from `low` to `high`, or a switch, which may be left at None."""
     return field(default=default, metadata={"help": help, "low": low, "high": high})
 
 
@@ -38,6 +38,8 @@ class Options:
                 entry.metadata["low"],
                 entry.metadata["high"],
             )
+            if value is None and entry.default is None:
+                continue
             if not (low <= value <= high and math.isfinite(value)):
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise InputError(f"{entry.name} must be {allowed}, got {value}")
@@ -64,5 +66,7 @@ class Settings(Options):
     validate_every: int = option(
         2000, "validate and save this often within an epoch, in updates", 1
     )
-    mixed_precision: bool = option(True, "use bfloat16 autocast on a GPU")
+    mixed_precision: bool | None = option(
+        None, "use bfloat16 autocast (default: where it is faster; a resumed run keeps its own)"
+    )
     seed: int = option(0, "seed of the initial weights, the batches and dropout", 0, 2**32 - 1)

@@ -31,16 +31,21 @@ from fastrnn.models.clipping import clipped_step
 from fastrnn.models.extras import require
 from fastrnn.models.files import InputError, blaming
 from fastrnn.models.options import Settings
+from fastrnn.models.precision import Precision
 from fastrnn.models.run import Run
 
-# The settings that may change when a run resumes: they say when it ends.
-_FREE_SETTINGS = ("epochs", "patience")
+# The settings that may change when a run resumes: they say when it ends. `Precision` has its
+# own rule.
+_FREE_SETTINGS = ("epochs", "patience", "mixed_precision")
 # Averaging is bound by memory, and loses nothing by skipping a few updates between validations.
 _AVERAGE_EVERY = 4
 
 
 class Task(Protocol):
     """A model with its data."""
+
+    # Whether mixed precision is the default on a CPU whose bfloat16 instructions our kernels use.
+    gains_from_bfloat16: bool
 
     @property
     def model(self) -> checkpoint.Saveable: ...
@@ -122,11 +127,8 @@ class _Trainer:
             **task.identity(),
             "model": digest(self.model.describe()),
         }
-        self.mixed = (
-            settings.mixed_precision
-            and run.device.type == "cuda"
-            and torch.cuda.is_bf16_supported(including_emulation=False)
-        )
+        asked, gains = settings.mixed_precision, task.gains_from_bfloat16
+        self.precision: Precision = run.agree(Precision.of_new_run(asked, run.device, gains))
         self.clock = time.perf_counter()
 
     def train(self) -> Progress:
@@ -134,6 +136,8 @@ class _Trainer:
             self._restore()
         else:
             self._save()
+        if self.precision.autocast:
+            self.run.say("Training under bfloat16 autocast.")
         if self.run.processes > 1:
             # The first backward pass lays out the all-reduce, and with it the order of its sums.
             self._backward(np.arange(1))
@@ -192,7 +196,7 @@ class _Trainer:
             torch.cuda.manual_seed(seed)
         share = batch[run.rank :: run.processes]
         self.optimizer.zero_grad()
-        with torch.autocast(run.device.type, torch.bfloat16, enabled=self.mixed):
+        with torch.autocast(run.device.type, torch.bfloat16, enabled=self.precision.autocast):
             # A process without a share must still take part in the all-reduce.
             loss = self.loss(share) if len(share) else self.loss(batch[:1]) * 0
         loss.backward()
@@ -276,7 +280,8 @@ class _Trainer:
         began, self.clock = self.clock, time.perf_counter()
         self.progress.seconds += self.clock - began
         if self.run.rank == 0:
-            record = {"identity": self.identity, "progress": asdict(self.progress)}
+            record: dict[str, Any] = {"identity": self.identity, "progress": asdict(self.progress)}
+            record["precision"] = self.precision._asdict()
             checkpoint.write(self.run.folder, TRAINING, record, self._state())
 
     def _restore(self) -> None:
@@ -294,6 +299,10 @@ class _Trainer:
                     f"cannot resume the run in {folder}: its {key} was {saved.get(key)}, and now "
                     f"is {value}; give the same files and options"
                 )
+        with blaming(f"cannot resume the run in {folder}"):
+            self.precision = Precision.of_resumed_run(
+                self.settings.mixed_precision, self.run.device, record
+            )
         checkpoint.copy_tensors(self._state(), tensors)
         self.run.say(f"Resuming after {self.progress.updates} updates.")
         if self.progress.best is not None:

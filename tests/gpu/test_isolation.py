@@ -20,6 +20,7 @@ from tests.support.backends import HAS_GPU
 from tests.support.faults import FAULT, crash, fault, hang, items_then, use_the_device
 
 
+@pytest.mark.slow
 def test_a_worker_delivers_what_came_before_a_failure_and_then_starts_afresh():
     with Worker(None) as worker:
         worker.call(use_the_device)
@@ -56,6 +57,7 @@ def rows_with_a_fault(selection, group, name, settings):
         fault()  # Where a graph would be captured.
 
 
+@pytest.mark.slow
 def test_the_benchmarks_keep_earlier_rows_and_go_on_after_a_fault(monkeypatch, tmp_path):
     monkeypatch.setattr(benchmarks, "machine_rates", lambda *_: {"matrix": 1e11, "copy": 1e10})
     monkeypatch.setattr(benchmarks, "run_named_case", rows_with_a_fault)
@@ -81,6 +83,7 @@ def test_after_a_hang(): use_the_device()
 """
 
 
+@pytest.mark.slow
 def test_the_tests_go_on_after_a_fault_and_a_hang(tmp_path):
     (tmp_path / "test_planted.py").write_text(PLANTED_TESTS)
     options = ["-v", "-p", "tests.support.isolation", "-n", "1", "--max-worker-restart", "9"]

@@ -12,7 +12,6 @@ from tests.support.backends import CPU_BACKENDS, GPU_BACKEND
 from tests.support.cases import all_cases
 
 CASES = all_cases()
-TRITON_OPS = ("masked_", "selection", "cross_entropy_over_beam", "vocab_cross_entropy")
 TORCHS_ON_A_GPU = ("rnn-", "lstm-projected")
 
 
@@ -20,10 +19,11 @@ def is_run(number, name, dtype, backend):
     case = CASES[name]
     if backend == GPU_BACKEND and name.startswith(TORCHS_ON_A_GPU) and dtype != torch.float32:
         return case.core  # torch's op rounds its state at each step, which longer cases show.
-    if case.large:  # The reference takes the same path at any size.
-        return backend not in ("reference", "emulated", "cpu-arm")
-    if backend == "emulated" and name.startswith(TRITON_OPS) and not (case.core or THOROUGH):
-        # Interpreting is slow, and one source serves all dtypes, so the 16-bit ones take turns.
+    if case.large and backend in ("reference", "emulated", "cpu-arm"):
+        return False  # The reference takes the same path at any size.
+    slow = backend == "emulated" or (case.large and backend == "cpu-baseline")
+    if slow and not (case.core or THOROUGH):
+        # One source serves all dtypes, so the 16-bit ones take turns.
         return dtype != (torch.float16, torch.bfloat16)[number % 2]
     return True
 

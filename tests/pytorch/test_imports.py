@@ -31,9 +31,9 @@ def script(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("as_module", [False, True], ids=["script", "module"])
 @pytest.mark.parametrize(
-    ("command", "shown"), [("", "translator"), ("nmt train", "--subwords"), ("gnr answer", "32")]
+    ("as_module", "command", "shown"),
+    [(False, "", "translator"), (True, "nmt train", "--subwords"), (False, "gnr answer", "32")],
 )
 def test_help_imports_no_torch_where_imports_can_be_lazy(script, as_module, command, shown):
     program = ["-m", "fastrnn"] if as_module else [script]

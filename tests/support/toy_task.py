@@ -31,6 +31,8 @@ class Toy(Saveable):
 
 
 class ToyTask:
+    gains_from_bfloat16 = False
+
     def __init__(self, dropout=0.1, examples=49):
         torch.manual_seed(0)
         self.model, self.x = Toy(dropout), torch.randn(examples, 4)

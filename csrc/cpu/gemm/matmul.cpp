@@ -3,6 +3,8 @@
 
 #include <array>
 
+#include "common/args.h"
+
 namespace fastrnn {
 namespace {
 
@@ -87,5 +89,7 @@ void multiply_tile(const Tile& tile, const float* panel, int64_t stride, int64_t
     fixed(tile, panel + done, stride, k_size, column + done, part);
   }
 }
+
+FASTRNN_KERNEL(has_bfloat16_dot) { return uses_bfloat16_dot(DType::kBFloat16); }
 
 }  // namespace fastrnn

@@ -104,6 +104,8 @@ def predict(
 class Reading:
     """The trainer's task. `left_out` counts the training questions of no use, by their reason."""
 
+    gains_from_bfloat16 = False  # Its matmuls are small, and casting costs more than they gain.
+
     def __init__(
         self,
         model: GNR,

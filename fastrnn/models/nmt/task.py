@@ -24,6 +24,8 @@ _VALIDATION_BATCH = 128
 class Translation:
     """The trainer's task. `left_out` counts the training pairs with an empty or too long side."""
 
+    gains_from_bfloat16 = True
+
     def __init__(
         self,
         train: list[Pair],

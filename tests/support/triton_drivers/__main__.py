@@ -52,7 +52,9 @@ def main(name):
     def compile_only(kernel, *args, grid, warmup, **kwargs):
         assert all(size <= limit for size, limit in zip(grid, GRID_LIMITS, strict=False))
         variants = [(capability, args) for capability in CAPABILITIES]
-        if dtype == torch.float16:  # One dtype and GPU show whether the integer types agree.
+        if not THOROUGH:  # The GPUs take turns.
+            variants = variants[dtype == torch.float32 :: 2] or variants
+        if dtype == torch.bfloat16:  # One dtype and GPU show whether the integer types agree.
             variants.append((CAPABILITIES[0], widened(kernel, args)))
         for capability, variant in variants:
             driver.set_active(Driver(capability))
