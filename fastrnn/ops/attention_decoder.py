@@ -11,6 +11,7 @@ from fastrnn._op import Gradient, Op, Outputs, autocast, reference_gradients, sp
 from fastrnn._saved_indices import mark_private
 from fastrnn._validation import check_number, check_offsets, check_offsets_shape, check_tensor
 from fastrnn.ops._buffers import empty_gradients
+from fastrnn.ops._dropout import draw_keep, keep_scale
 from fastrnn.ops._inputs import check_needs, check_ragged, check_same_rows, step_bound, unpack
 from fastrnn.ragged import Ragged
 from fastrnn.reference import attention_decoder as reference
@@ -94,24 +95,14 @@ def attention_decoder(
     keep, scale = None, 1.0
     if training and dropout > 0:
         shape = (tokens[0].shape[0], weight_hh.shape[-1] if weight_hh.dim() else 0)
-        keep = mark_private(_draw_keep(*shape, dropout, inputs.device))
-        scale = 1 / (1 - dropout) if dropout < 1 else 0.0
+        keep = mark_private(draw_keep(shape, dropout, inputs.device))
+        scale = keep_scale(dropout)
     cached = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in leaves)
     cached = cached and not torch.jit.is_tracing()  # A trace must not depend on the grad mode.
     steps = step_bound(inputs)
     op = host_planned_op if steps is None else _capturable_op
     out = op(*leaves, inputs.offsets, keys.offsets, keep, scale, steps, cached)[0]
     return inputs.with_values(out)
-
-
-def _draw_keep(rows: int, width: int, dropout: float, device: torch.device) -> Tensor:
-    """Which entries dropout spares."""
-    if device.type != "cpu" or torch.compiler.is_compiling():
-        return torch.rand(rows, width, dtype=torch.float32, device=device) >= dropout
-    # The CPU's generator is serial and would take a twentieth of the time, so a draw serves four.
-    draws = torch.randint(-(2**63), 2**63 - 1, (-(-rows * width // 4),), device=device)
-    highest_dropped = max(round(dropout * 2**16), 1) - 2**15 - 1
-    return draws.view(torch.int16)[: rows * width].view(rows, width) > highest_dropped
 
 
 def _check_shapes(d: Decoder) -> None:

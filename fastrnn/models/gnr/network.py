@@ -12,6 +12,7 @@ from fastrnn.models.gnr.indices import Integers, lengths_of, longest, runs, uplo
 from fastrnn.models.gnr.options import Config, Search
 from fastrnn.models.gnr.search import Choice, Step, fetch
 from fastrnn.modules import LSTM
+from fastrnn.ops._dropout import Dropout
 from fastrnn.ops.masked_attention import masked_attention
 from fastrnn.ops.rnn.functional import lstm
 from fastrnn.ragged import Ragged
@@ -39,7 +40,7 @@ class Network(nn.Module):
         word = config.embed_size + COMMON_SIZE
         self.vectors = nn.Embedding(words, config.embed_size)
         self.common = nn.Embedding(COMMON_WORDS + 1, COMMON_SIZE, padding_idx=COMMON_WORDS)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.question_encoder = Stack(word + QUESTION_FEATURES, config.question_layers, config)
         self.pool = nn.Parameter(torch.zeros(state))
         self.align_key = nn.Linear(word, hidden)
@@ -152,7 +153,7 @@ class Stack(nn.Module):
         hidden = config.hidden_size
         sizes = [input_size, *[2 * hidden] * (layers - 1)]
         self.layers = nn.ModuleList(LSTM(size, hidden, bidirectional=True) for size in sizes)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Ragged) -> tuple[Ragged, Tensor]:
         """Every state, and the top layer's last ones, `[2, B, hidden]`."""

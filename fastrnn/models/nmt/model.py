@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout, linear
+from torch.nn.functional import linear
 
 from fastrnn._saved_indices import mark_private
 from fastrnn._validation import (
@@ -25,6 +25,7 @@ from fastrnn.models.nmt.search import batches, never_blank, search
 from fastrnn.models.nmt.stepping import Stepper
 from fastrnn.models.vocab import PAD, START, Vocab, VocabEntry
 from fastrnn.modules import LSTM
+from fastrnn.ops._dropout import dropout
 from fastrnn.ops.attention_decoder import attention_decoder
 from fastrnn.ops.masked_softmax import masked_softmax
 from fastrnn.ops.rnn.forms import State
@@ -224,7 +225,8 @@ class NMT(Saveable):
             e_t = e_t.masked_fill(enc_masks.bool(), -torch.inf)
         context = (masked_softmax(e_t)[:, None] @ enc_hiddens).squeeze(1)
         combined = self.combined_output_projection(torch.cat([context, h], 1))
-        return (h, c), dropout(combined.tanh(), self.dropout_rate, self.training), e_t
+        output = nn.functional.dropout(combined.tanh(), self.dropout_rate, self.training)
+        return (h, c), output, e_t
 
     def generate_sent_masks(self, enc_hiddens: Tensor, source_lengths: Sequence[int]) -> Tensor:
         """`[B, S]` float32: 1 at padding, 0 elsewhere."""
