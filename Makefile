@@ -27,7 +27,7 @@ test: build
 	tests and the benchmarks' tests against ONNX Runtime, which is not installed. It has no build for Python 3.15."
 
 sanitize: build
-	.ci/sanitize $(abspath $(BIN)/python) 40 16
+	.ci/sanitize $(abspath $(BIN)/python) 40 64
 
 bench: build
 	$(BIN)/python -m benchmarks --quick
