@@ -25,7 +25,8 @@ def pytest_configure():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not THOROUGH:
+    slow = item.get_closest_marker("slow")
+    if slow and all(text in item.name for text in slow.args) and not THOROUGH:
         pytest.skip("slow: set FASTRNN_TEST_THOROUGH=1, as `make release` does")
 
 

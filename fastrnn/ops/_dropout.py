@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from fastrnn import _backend
+
 
 def _draws_in_bulk(device: torch.device) -> bool:
     return device.type == "cpu" and not torch.compiler.is_compiling()
@@ -27,7 +29,7 @@ def keep_scale(rate: float) -> float:
 
 def dropout(x: Tensor, rate: float, training: bool) -> Tensor:
     """As `torch.nn.functional.dropout`, with other draws on CPU."""
-    if not (training and rate and _draws_in_bulk(x.device)):
+    if not (training and rate and _draws_in_bulk(x.device)) or _backend.on_gpu(x):
         return nn.functional.dropout(x, rate, training)
     keep = draw_keep(x.shape, rate, x.device).view(torch.uint8)  # Booleans convert slowly.
     return x * keep.to(x.dtype).mul_(keep_scale(rate))

@@ -195,6 +195,7 @@ def test_a_search_of_no_steps_has_no_device_and_is_refused(host_kernels):
 
 
 @each_case
+@pytest.mark.slow("emulated")
 def test_layouts_change_nothing(host_kernels, name):
     draw = random.Random(name)
     for op, given in calls_of(CASES[name]):

@@ -52,6 +52,7 @@ def test_matches_reference(backend):
 @pytest.mark.parametrize(
     ("compiler", "dtype"), [("inductor", torch.float32), ("aot_eager", torch.float64)]
 )
+@pytest.mark.slow("inductor")
 def test_compiles_whole(compiler, dtype):
     compiled = torch.compile(Search(), fullgraph=True, dynamic=True, backend=compiler)
     for examples in ([[3, 5, 1], [2], [4, 4], [6]], [[1, 1], [9, 2, 2, 7]]):

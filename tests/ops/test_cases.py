@@ -67,6 +67,7 @@ def test_matches_reference(backend, name, dtype):
     ],
     indirect=["kernel_backend"],
 )
+@pytest.mark.slow("emulated")
 def test_repeats_bit_for_bit(kernel_backend, name):
     case = CASES[name]
     args = placed(case.args(), torch.float32, kernel_backend.device)

@@ -44,6 +44,7 @@ def by_listing_paths(beams, example):
 
 
 @golden_cases("cross_entropy_over_beam")
+@pytest.mark.slow("emulated")
 def test_golden(backend, case):
     beams = [
         Beam(golden_ragged(step, "scores", backend.device), step["ids"], step["gold"])
